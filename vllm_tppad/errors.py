@@ -1,0 +1,9 @@
+"""What the plugin raises."""
+
+
+class Refused(ValueError):
+    """This configuration cannot be shown to be exact, so it does not start."""
+
+
+class SeamMoved(RuntimeError):
+    """The installed vLLM lacks a function that this configuration needs us to wrap."""

@@ -1,0 +1,1 @@
+"""Layout arithmetic and the family tables. Nothing here imports vLLM or torch."""

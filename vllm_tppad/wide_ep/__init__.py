@@ -1,0 +1,5 @@
+"""Wide expert parallelism on DeepEP and DeepGEMM."""
+
+
+def register() -> None:
+    pass
