@@ -1,12 +1,12 @@
-"""Each family's config. No sharded size is a multiple of 3 or 5, and all are multiples of 2."""
+"""Each family's config. No sharded size is a multiple of 3 or 5."""
 
 BASE = dict(
-    vocab_size=256,
+    vocab_size=443,
     hidden_size=256,
     num_hidden_layers=4,
     num_attention_heads=8,
     num_key_value_heads=4,
-    intermediate_size=512,
+    intermediate_size=1024,
     max_position_embeddings=512,
     bos_token_id=1,
     eos_token_id=2,
@@ -17,10 +17,10 @@ WINDOWS = dict(sliding_window=16, layer_types=["sliding_attention", "full_attent
 GRANITE = dict(
     embedding_multiplier=2.0, logits_scaling=0.5, residual_multiplier=0.7, attention_multiplier=0.2
 )
-EXPERTS = dict(intermediate_size=256, num_local_experts=8, num_experts_per_tok=2)
-QWEN_EXPERTS = dict(moe_intermediate_size=256, num_experts=8, num_experts_per_tok=2)
+EXPERTS = dict(intermediate_size=512, num_local_experts=8, num_experts_per_tok=2)
+QWEN_EXPERTS = dict(moe_intermediate_size=512, num_experts=8, num_experts_per_tok=2)
 DEEPSEEK_EXPERTS = dict(
-    moe_intermediate_size=256,
+    moe_intermediate_size=512,
     n_routed_experts=8,
     n_shared_experts=1,
     num_experts_per_tok=2,
@@ -55,7 +55,7 @@ FAMILIES = {
     "olmo2": BASE,
     "olmo3": dict(BASE, **WINDOWS),
     "mixtral": dict(HEADS, **EXPERTS),
-    "qwen2_moe": dict(BASE, **QWEN_EXPERTS, shared_expert_intermediate_size=512),
+    "qwen2_moe": dict(BASE, **QWEN_EXPERTS, shared_expert_intermediate_size=1024),
     "qwen3_moe": dict(HEADS, **QWEN_EXPERTS, norm_topk_prob=True),
     "deepseek_v2": MLA | DEEPSEEK_EXPERTS | dict(q_lora_rank=None, n_shared_experts=2, n_group=1),
     "deepseek_v3": dict(MLA, **DEEPSEEK_EXPERTS, **NOAUX, num_nextn_predict_layers=0),
@@ -67,9 +67,9 @@ FAMILIES = {
     | dict(
         model_type="llama4_text",
         num_experts_per_tok=1,
-        intermediate_size_mlp=512,
+        intermediate_size_mlp=1024,
         interleave_moe_layer_step=2,
     ),
-    "olmoe": dict(BASE, intermediate_size=256, num_experts=8, num_experts_per_tok=2),
+    "olmoe": dict(BASE, intermediate_size=512, num_experts=8, num_experts_per_tok=2),
     "minimax_m2": dict(HEADS, **EXPERTS, rotary_dim=16, scoring_func="sigmoid", use_routing_bias=True),
 }
