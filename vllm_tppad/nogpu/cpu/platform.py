@@ -1,0 +1,34 @@
+"""vLLM's CPU platform, without the compiled kernels that its CUDA wheel lacks."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+KV_CACHE_BYTES = 1 << 30  # a rank; vLLM would give each rank nearly all of the machine's memory
+
+# With these instruction sets vLLM picks kernels that have no stand-in.
+torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+
+
+class CpuRanks(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """There are none."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """They are for triton-cpu, and here Triton interprets."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_tppad.nogpu.cpu.worker.Worker"
+        super().check_and_update_config(vllm_config)
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.compilation_config.custom_ops = ["none"]
+        if vllm_config.cache_config.kv_cache_memory_bytes is None:
+            vllm_config.cache_config.kv_cache_memory_bytes = KV_CACHE_BYTES

@@ -1,0 +1,129 @@
+"""Call a function in processes forked from a parent that has already imported vLLM."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import IO, Any, TypeVar
+
+import cloudpickle
+
+from vllm_tppad import PLATFORM, nogpu
+
+Result = TypeVar("Result")
+Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, str]]
+
+_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ONE_MACHINE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+class RankTraceback(Exception):
+    """The cause of an exception that a rank raised: its traceback there, as text."""
+
+
+class Launcher:
+    """A warm parent for one platform: `cpu`, the name of a GPU to run dry, or None for the real GPUs.
+
+    Functions, arguments and results travel by cloudpickle. vLLM's general plugins load after the fork,
+    so whatever a call patches is gone with its processes. They write to `output`, or where the caller does.
+    """
+
+    def __init__(self, platform: str | None, output: IO[Any] | None = None) -> None:
+        self.platform = platform
+        self._output = output
+        self._control, theirs = socket.socketpair()
+        chosen = nogpu.environment(platform) if platform else {PLATFORM: ""}
+        with theirs:
+            self._parent = subprocess.Popen(
+                [sys.executable, "-m", "vllm_tppad.nogpu.parent", str(theirs.fileno())],
+                env={**_QUIET, **os.environ, **_ONE_MACHINE, **chosen},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def run(
+        self, function: Callable[..., Result], ranks: int, *args: Any, env: Mapping[str, str] | None = None
+    ) -> list[Result]:
+        """`function(*args)` on each rank of a new world, as under torchrun. The first error ends them all."""
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        world = {
+            "WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            **(env or {}),
+        }
+        calls = [(function, args, {**world, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(ranks)]
+        return self._results(calls)
+
+    def map(
+        self,
+        function: Callable[..., Result],
+        items: Iterable[Any],
+        at_once: int,
+        env: Mapping[str, str] | None = None,
+    ) -> Iterator[Result]:
+        """`function(item)` for each item, in order, each in a process of its own."""
+        calls = [(function, [item], env or {}) for item in items]
+        for start in range(0, len(calls), at_once):
+            yield from self._results(calls[start : start + at_once])
+
+    def close(self) -> None:
+        self._control.close()
+        self._parent.kill()
+        self._parent.wait()
+
+    def __enter__(self) -> "Launcher":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _results(self, calls: Sequence[Call]) -> list[Any]:
+        with contextlib.ExitStack() as processes:
+            pipes = [processes.enter_context(self._process(call)) for call in calls]
+            results: dict[Any, Any] = {}
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(waiting)[0]
+                results[ready] = _receive(pipes[pipes.index(ready)])  # type: ignore[arg-type]
+            return [results[pipe] for pipe in pipes]
+
+    @contextlib.contextmanager
+    def _process(self, call: Call) -> Iterator[Connection]:
+        function, args, env = call
+        ours, theirs = Pipe()
+        streams = [self._output.fileno()] * 2 if self._output else [1, 2]
+        with ours:
+            with theirs:
+                socket.send_fds(self._control, [b"."], [theirs.fileno(), *streams])
+            group = _receive(ours)
+            try:
+                ours.send((os.getcwd(), sys.path, dict(env), cloudpickle.dumps((function, args))))
+                yield ours
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(group, signal.SIGKILL)
+
+
+def _receive(pipe: Connection) -> Any:
+    try:
+        value, traceback = pickle.loads(pipe.recv_bytes())
+    except (EOFError, ConnectionError):
+        raise ChildProcessError(
+            "A rank's process died: it crashed, or the machine ran out of memory."
+        ) from None
+    if traceback:
+        raise value from RankTraceback(traceback)
+    return value
