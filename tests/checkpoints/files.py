@@ -1,9 +1,12 @@
 """Read and write checkpoint folders that last as long as the process."""
 
 import json
+import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 ROOT = tempfile.TemporaryDirectory(prefix="tiny-checkpoints-")
@@ -23,3 +26,14 @@ def write(folder, config, tensors):
     tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     save_file(tensors, Path(folder, "model.safetensors"), metadata={"format": "pt"})
     return folder
+
+
+def derive(folder, suffix, config, tensors):
+    """A copy of a checkpoint with another config and other tensors."""
+    copy = new_folder(f"{Path(folder).name}-{suffix}")
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    return write(copy, config, tensors)
+
+
+def seeded(name):
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -3,12 +3,11 @@
 import functools
 import itertools
 import json
-import zlib
 
 import torch
 
 from tests.checkpoints.families import FAMILIES
-from tests.checkpoints.files import new_folder
+from tests.checkpoints.files import new_folder, seeded
 
 
 def tiny(family, **overrides):
@@ -18,7 +17,7 @@ def tiny(family, **overrides):
 
 def random_tensor(name, shape, fan_in=None):
     """Values that depend on the name alone, and keep activations near 1 so that every weight matters."""
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    noise = torch.randn(shape, generator=seeded(name))
     if name.endswith("sinks"):
         return 2 + noise
     if name.endswith("bias"):

@@ -1,0 +1,190 @@
+"""Quantised layers on CPU ranks, as unquantised ones on a dequantised copy of their weights.
+
+vLLM's own methods create, check and load the parameters, which then stay as loaded. Activations are not
+quantised. The copy is not a parameter, so a rank's weights still count at their quantised size.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_tppad.nogpu.cpu.quant_weights import dequantise
+from vllm_tppad.patches.seams import Seams
+
+seams = Seams()
+LAYERS = "vllm.model_executor.layers"
+
+
+def install() -> None:
+    """Call this wherever an engine's config is made or a model is built."""
+    seams.install()
+
+
+@seams.wrap("vllm.model_executor.model_loader.weight_utils:get_quant_config")
+def _allow_float32(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = original(*args, **kwargs)
+    type(config).get_supported_act_dtypes = staticmethod(
+        lambda: [torch.float32, torch.bfloat16, torch.float16]
+    )
+    return config
+
+
+@seams.wrap(f"{LAYERS}.quantization.utils.marlin_utils:_query_cpu_marlin_supported_quant_types")
+def _allow_8_bit_gptq(original: Callable[..., Any], *args: Any) -> list[Any]:
+    from vllm.scalar_type import scalar_types
+
+    return [*original(*args), scalar_types.uint8b128]
+
+
+# vLLM can build a quantised layer with no kernel, for a checkpoint that it only means to dequantise.
+
+
+@seams.wrap("vllm.model_executor.kernels.linear.base:LinearKernelOracle.maybe_skip_for_requantization_source")
+def _no_linear_kernel(original: Callable[..., Any]) -> bool:
+    return True
+
+
+@seams.wrap("vllm.model_executor.kernels.linear:_resolve_backend_kernels")
+def _no_integer_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> list[type]:
+    from vllm.model_executor.kernels.linear.requantization_source import FakeInt8LinearKernel
+
+    return [FakeInt8LinearKernel]
+
+
+@seams.wrap(
+    "vllm.model_executor.kernels.linear.requantization_source:_FakeLinearKernel.process_weights_after_loading"
+)
+def _no_repacking(original: Callable[..., Any], *args: Any) -> None:
+    pass
+
+
+@seams.wrap(f"{LAYERS}.fused_moe.oracle.base:MoEKernelOracle.maybe_skip_for_requantization_source")
+def _no_experts_kernel(original: Callable[..., Any], oracle: Any) -> Any:
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoEKernelOracle
+    from vllm.model_executor.layers.quantization.online.requantization import (
+        skip_checkpoint_backend_selection,
+    )
+
+    if issubclass(oracle, UnquantizedMoEKernelOracle):
+        return original(oracle)
+    with skip_checkpoint_backend_selection():
+        return original(oracle)
+
+
+# Quantising at load time is vLLM's own code, short of these two steps.
+
+
+@seams.wrap("vllm._custom_ops:scaled_fp8_quant", "scale")
+def _to_fp8(
+    original: Callable[..., Any],
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    use_per_token_if_dynamic: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    limit = torch.finfo(torch.float8_e4m3fn).max
+    if scale is None:
+        largest = x.abs().amax(-1, keepdim=True) if use_per_token_if_dynamic else x.abs().max()[None]
+        scale = (largest.float() / limit).clamp_min(1 / (512 * limit))
+    return (x / scale).clamp(-limit, limit).to(torch.float8_e4m3fn), scale
+
+
+@seams.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
+def _keep_fp8_experts(
+    original: Callable[..., Any], method: Any, layer: Any, *tensors: Any, **input_scales: Any
+) -> None:
+    from vllm.model_executor.utils import replace_parameter
+
+    scale = method.weight_scale_name
+    for name, tensor in zip(("w13_weight", "w2_weight", f"w13_{scale}", f"w2_{scale}"), tensors, strict=True):
+        replace_parameter(layer, name, tensor)
+
+
+# vLLM's loaders go by the class of a layer's method, so each method keeps its class and gets two functions.
+
+
+@seams.wrap(f"{LAYERS}.linear:resolve_quant_method")
+def _linear(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    method = original(*args, **kwargs)
+    if method is None or isinstance(method, UnquantizedLinearMethod):
+        return method
+
+    def prepare(layer: Any) -> None:
+        layer.dequantised = linear_weight(layer).to(layer.params_dtype)
+        method.use_marlin = True  # "packed for a kernel": MLA then reads its up-projection through `apply`
+
+    method.apply = lambda layer, x, bias=None: torch.nn.functional.linear(x, layer.dequantised, bias)
+    return _after_loading(method, prepare)
+
+
+@seams.wrap(f"{LAYERS}.fused_moe.routed_experts:RoutedExperts._get_quant_method")
+def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    method = original(*args, **kwargs)
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        return method
+    plain = UnquantizedFusedMoEMethod(method.moe)
+
+    def prepare(layer: Any) -> None:
+        twin = copy.copy(layer)
+        weights = dict(zip(("w13_weight", "w2_weight"), expert_weights(layer), strict=True))
+        weights |= {name: getattr(layer, name) for name in ("w13_bias", "w2_bias") if method.moe.has_bias}
+        twin._parameters = layer._parameters | {
+            name: torch.nn.Parameter(tensor.to(layer.params_dtype), requires_grad=False)
+            for name, tensor in weights.items()
+        }
+        plain.process_weights_after_loading(twin)
+        method.moe_kernel, method.moe_quant_config = plain.moe_kernel, plain.moe_quant_config
+        method.apply = lambda layer, **inputs: plain.apply(twin, **inputs)
+
+    method.experts_cls = plain.experts_cls
+    return _after_loading(method, prepare)
+
+
+def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
+    from vllm.model_executor.layers.quantization.online.requantization import OnlineRequantizationMixin
+
+    quantise = method.process_weights_after_loading
+
+    def process(layer: Any) -> None:
+        if isinstance(method, OnlineRequantizationMixin):
+            quantise(layer)
+        prepare(layer)
+
+    method.process_weights_after_loading = process
+    return method
+
+
+def linear_weight(layer: Any) -> torch.Tensor:
+    """This rank's shard of a quantised linear layer, in float32."""
+    parts = {name: parameter.data for name, parameter in layer.named_parameters(recurse=False)}
+    if getattr(layer, "processed_weight_dims", None) == (0, 1):  # quantised at load time, and transposed
+        parts["weight"] = parts["weight"].T
+    columns = getattr(layer, "input_size_per_partition", layer.input_size)
+    return dequantise(parts, layer.output_partition_sizes, columns, getattr(layer, "weight_block_size", None))
+
+
+def expert_weights(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's shards of quantised routed experts, gate and up then down, in float32."""
+    moe = layer.moe_config
+    hidden, width = moe.hidden_dim, moe.intermediate_size_per_partition
+    block = getattr(layer.quant_method, "moe_block_shape", None) or getattr(layer, "weight_block_size", None)
+
+    def stack(prefix: str, widths: list[int], columns: int) -> torch.Tensor:
+        parts = {
+            name.removeprefix(prefix): parameter.data
+            for name, parameter in layer.named_parameters(recurse=False)
+            if name.startswith(prefix) and parameter.numel()
+        }
+        weights = torch.empty(layer.local_num_experts, sum(widths), columns, dtype=torch.float32)
+        for expert, weight in enumerate(weights):
+            weight.copy_(
+                dequantise({name: part[expert] for name, part in parts.items()}, widths, columns, block)
+            )
+        return weights
+
+    return stack("w13_", [width] * moe.w13_num_shards, hidden), stack("w2_", [hidden], width)

@@ -1,0 +1,67 @@
+"""Dequantise a layer's parameters as vLLM loaded them. One rule reads every format, from shapes and dtypes."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def dequantise(
+    parts: Mapping[str, torch.Tensor], widths: Sequence[int], columns: int, block: Sequence[int] | None = None
+) -> torch.Tensor:
+    """The float32 matrix `(values - zero points) x scales`, of `sum(widths)` rows.
+
+    `parts` are its tensors by vLLM's names, and `widths` the rows of each projection fused in it.
+    `block` is the shape that shares a scale; it is needed only where the last block may be partial.
+    """
+    rows = sum(widths)
+    values = _first(parts, "weight_packed", "qweight", "weight")
+    scales = _first(parts, "weight_scale_inv", "weight_scale", "scales")
+    zeros = parts.get("qzeros", parts.get("weight_zero_point"))
+    awq = False
+    if "qweight" in parts and values.dtype == torch.int32:  # AWQ and GPTQ put the input first
+        values, scales, zeros = values.T, scales.T, parts["qzeros"].T
+        awq = values.size(0) < rows
+        zeros = zeros if awq else None  # vLLM takes only symmetric GPTQ, and does not read these
+
+    def spread(tensor: torch.Tensor) -> torch.Tensor:
+        """Repeat one number a projection, row, group or block over the matrix."""
+        tensor = (tensor.view(torch.float8_e8m0fnu) if tensor.dtype == torch.uint8 else tensor).float()
+        if tensor.ndim < 2:
+            repeats = rows // tensor.numel() if tensor.numel() in (1, rows) else torch.tensor(widths)
+            return tensor.flatten().repeat_interleave(repeats)[:, None]
+        tensor = tensor.flatten(1)
+        height, width = block or (rows // tensor.size(0), columns // tensor.size(1))
+        return tensor.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+
+    if values.dtype in (torch.int32, torch.uint8):
+        packing = rows * columns // values.numel()
+        bits = 8 * values.itemsize // packing
+        values = _unpack(values, bits, awq, dim=0 if awq else 1)
+        if scales.itemsize == 1:  # NVFP4 and MXFP4
+            values = torch.tensor(E2M1)[values]
+        elif zeros is not None:
+            values = values - spread(_unpack(zeros, bits, awq, dim=0))
+        else:
+            values = values - 2 ** (bits - 1)
+    weight = values.float() * spread(scales)
+    if "weight_scale_2" in parts:
+        weight *= spread(parts["weight_scale_2"])
+    if "weight_global_scale" in parts:
+        weight /= spread(parts["weight_global_scale"])
+    return weight
+
+
+def _first(parts: Mapping[str, torch.Tensor], *names: str) -> torch.Tensor:
+    for name in names:
+        if name in parts:
+            return parts[name]
+    raise NotImplementedError(f"CPU ranks cannot dequantise a layer that holds {', '.join(parts)}.")
+
+
+def _unpack(packed: torch.Tensor, bits: int, awq: bool, dim: int) -> torch.Tensor:
+    shifts = torch.arange(0, 8 * packed.itemsize, bits, dtype=torch.int32)
+    fields = packed.movedim(dim, -1).int()[..., None] >> (shifts[AWQ_ORDER] if awq else shifts)
+    return (fields & (2**bits - 1)).flatten(-2).movedim(-1, dim)
