@@ -15,11 +15,11 @@ _CPU_DEFAULTS = {
 
 def environment(name: str) -> dict[str, str]:
     """The variables that a process on this platform needs before it imports Triton."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}  # with this, vLLM also keeps Triton although no driver is active
     if name.lower() != CPU:
-        return {PLATFORM: gpus.find(name).name}
+        return {**hidden, PLATFORM: gpus.find(name).name}
     defaults = {key: os.environ.get(key, value) for key, value in _CPU_DEFAULTS.items()}
-    # vLLM keeps Triton without a driver only if CUDA_VISIBLE_DEVICES is empty.
-    return {**defaults, PLATFORM: CPU, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    return {**defaults, **hidden, PLATFORM: CPU, "TRITON_INTERPRET": "1"}
 
 
 def platform_class(name: str) -> str:

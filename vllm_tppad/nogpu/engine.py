@@ -29,6 +29,8 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 64 << 20,
 }
 
+_started: list["LLM"] = []  # kept until the launcher kills the process, which is quicker than a shutdown
+
 
 @dataclass(frozen=True)
 class Result:
@@ -77,7 +79,8 @@ def start(model: str | os.PathLike[str], **options: Any) -> "LLM":
         tp = world // options.get("data_parallel_size", 1)
         options = {"tensor_parallel_size": tp, "distributed_executor_backend": "external_launcher", **options}
     with _forked_workers():
-        return LLM(os.fspath(model), **{**DEFAULTS, **options})
+        _started.append(LLM(os.fspath(model), **{**DEFAULTS, **options}))
+    return _started[-1]
 
 
 def generate(

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any, TypeVar
@@ -42,10 +43,17 @@ class Launcher:
         self._output = output
         self._control, theirs = socket.socketpair()
         chosen = nogpu.environment(platform) if platform else {PLATFORM: ""}
+        self._sockets = tempfile.TemporaryDirectory()  # killed workers leave theirs behind
         with theirs:
             self._parent = subprocess.Popen(
                 [sys.executable, "-m", "vllm_tppad.nogpu.parent", str(theirs.fileno())],
-                env={**_QUIET, **os.environ, **_ONE_MACHINE, **chosen},
+                env={
+                    **_QUIET,
+                    **os.environ,
+                    **_ONE_MACHINE,
+                    **chosen,
+                    "VLLM_RPC_BASE_PATH": self._sockets.name,
+                },
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -84,6 +92,7 @@ class Launcher:
         self._control.close()
         self._parent.kill()
         self._parent.wait()
+        self._sockets.cleanup()
 
     def __enter__(self) -> "Launcher":
         return self

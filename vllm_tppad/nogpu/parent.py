@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import traceback
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +20,12 @@ from vllm_tppad import PLATFORM, nogpu
 
 _ENGINE = (
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.model_executor.layers.quantization.humming",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.layers.rotary_embedding",
+    "transformers.generation.utils",
     "vllm.model_executor.models.transformers",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu.model_runner",
@@ -38,6 +45,7 @@ def warm_up(platform: str) -> None:
 
     registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would import vLLM again
     gc.freeze()
+    gc.unfreeze = lambda: None  # a collection would copy the parent's whole heap into the rank
     gc.enable()
 
 
@@ -56,6 +64,8 @@ def serve(control: socket.socket) -> None:
 
 def answer(descriptor: int, stdout: int, stderr: int) -> None:
     """Make one call, then wait to be killed, since other ranks may still be reading from this one."""
+    sys.warnoptions.append("ignore:resource_tracker")
+    resource_tracker.ensure_running()  # outside our group, so it survives to free the workers' shared memory
     os.setpgrp()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(stdout, 1)

@@ -1,0 +1,65 @@
+"""Answer what vLLM asks of the CUDA driver, as a GPU from the table would."""
+
+import ctypes
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from vllm_tppad.gpus import Gpu
+
+DEVICES = 1024
+
+_SYMBOLS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}  # a block's opt-in shared memory; otherwise 99
+
+
+class Idle:
+    """A stream or an event on which nothing is ever queued."""
+
+    device = torch.device("meta")
+    cuda_stream = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __enter__ = __exit__ = record = wait = wait_event = wait_stream = synchronize = __init__
+
+
+def install(gpu: Gpu) -> None:
+    _load_stub_library()
+    sys.modules["humming"] = None  # type: ignore[assignment]  # this kernel library calls the driver on import
+    properties = SimpleNamespace(
+        name=gpu.device_name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.memory,
+        multi_processor_count=gpu.multiprocessors,
+        is_integrated=gpu.unified_memory,
+        shared_memory_per_block_optin=_SHARED_KIB.get(gpu.capability, 99) << 10,
+        max_threads_per_multi_processor=2048 if gpu.capability in _SHARED_KIB else 1536,
+        L2_cache_size=50 << 20,
+    )
+    torch.cuda.get_device_properties = lambda device=None: properties
+    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
+
+
+def silence_streams() -> None:
+    """Call after vLLM's imports, which use these classes in annotations and operator schemas."""
+    torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = Idle
+    for module in (torch.cuda, torch.accelerator):
+        module.current_stream = module.set_stream = module.synchronize = module.empty_cache = Idle
+    torch.cuda.stream = Idle
+
+
+def _load_stub_library() -> None:
+    """vLLM's extension, which knows what each kernel supports, loads only if libcuda.so.1 does."""
+    source = "\n".join(f"int {symbol}() {{ return {_NO_DEVICE}; }}" for symbol in _SYMBOLS)
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        command = ["cc", "-x", "c", "-", "-shared", "-fPIC", "-Wl,-soname=libcuda.so.1", "-o", library.name]
+        subprocess.run(command, input=source.encode(), check=True)
+        ctypes.CDLL(library.name, ctypes.RTLD_GLOBAL)

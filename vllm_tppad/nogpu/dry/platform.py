@@ -1,0 +1,55 @@
+"""vLLM's CUDA platform, answering for the GPU that `VLLM_TPPAD_PLATFORM` names."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_tppad import PLATFORM, gpus
+from vllm_tppad.nogpu.dry import driver
+
+GPU = gpus.find(os.environ[PLATFORM])
+driver.install(GPU)
+
+from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402  # needs the driver
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class DryGpu(NonNvmlCudaPlatform):
+    """The base class reads the name, memory and capability from torch, where `driver` answers."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_tppad.nogpu.dry.worker.Worker"
+        super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def device_count(cls) -> int:
+        return driver.DEVICES
+
+    @classmethod
+    def logical_device_id_to_visible_device_id(cls, device_id: int) -> int:
+        return 0
+
+    @classmethod
+    def is_fully_connected(cls, physical_device_ids: list[int]) -> bool:
+        return GPU.interconnect == "NVLink"
+
+    @classmethod
+    def is_confidential_compute(cls) -> bool:
+        return False
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        pass
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.device | None = None) -> float:
+        return 0
+
+    @classmethod
+    def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
+        return cpu_tensor.to("cuda")
