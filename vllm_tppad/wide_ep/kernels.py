@@ -1,0 +1,48 @@
+"""Keep vLLM from choosing a MoE kernel that mistakes its experts when ranks hold unequal numbers.
+
+vLLM gives 256 experts to 3 ranks as 86, 85 and 85, so rank 1 starts at expert 86. The kernels below start
+at `rank x local experts`, which is 85, and apply the wrong weights without any error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+
+from vllm_tppad.patches.seams import Seams
+
+ASSUME_EQUAL_COUNTS = {
+    "FlashInferExperts",
+    "FlashInferCuteDSLExperts",
+    "HPCExperts",
+    "NemotronShortcutCuteDslMxfp8Experts",
+    "TrtLlmBf16ExpertsBase",
+    "TrtLlmFp8ExpertsBase",
+    "TrtLlmMxfp4ExpertsBase",
+    "TrtLlmMxint4ExpertsMonolithic",
+    "TrtLlmNvFp4ExpertsBase",
+    "_TrtLlmLoRAExpertsBase",
+}
+
+logger = init_logger("vllm.tppad")
+seams = Seams()
+
+
+@seams.wrap(
+    "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEExperts.is_supported_config",
+    "cls",
+    "moe_config",
+)
+def is_supported_config(
+    original: Callable[..., Any], cls: type, moe_config: Any, *args: Any, **kwargs: Any
+) -> tuple[bool, str | None]:
+    supported, reason = original(cls, moe_config, *args, **kwargs)
+    assumes_equal = any(base.__name__ in ASSUME_EQUAL_COUNTS for base in cls.__mro__)
+    if not (supported and assumes_equal and moe_config.num_experts % moe_config.ep_size):
+        return supported, reason
+    reason = (
+        f"it takes the wrong experts when {moe_config.ep_size} ranks do not divide "
+        f"{moe_config.num_experts} experts (--enable-eplb evens them out)"
+    )
+    logger.info_once("Passing over the MoE kernel %s: %s.", cls.__name__, reason)
+    return False, reason
