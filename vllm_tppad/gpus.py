@@ -32,9 +32,9 @@ GPUS = (
     Gpu("RTX 3090", "NVIDIA GeForce RTX 3090", 24576, (8, 6), 82, 936, "PCIe", 32),
     Gpu("RTX 4090", "NVIDIA GeForce RTX 4090", 24564, (8, 9), 128, 1008, "PCIe", 32),
     Gpu("RTX 5090", "NVIDIA GeForce RTX 5090", 32607, (12, 0), 170, 1792, "PCIe", 64),
-    Gpu("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97887, (12, 0), 188, 1792, "PCIe", 64),
+    Gpu("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 97887, (12, 0), 188, 1792, "PCIe", 64),
     Gpu("GB10", "NVIDIA GB10", 122570, (12, 1), 48, 273, "network", 25, unified_memory=True),
-)  # fmt: skip
+)
 
 
 def find(name: str) -> Gpu:
@@ -46,4 +46,4 @@ def find(name: str) -> Gpu:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"nvidia|geforce|rtx|[\W_]", "", name.lower())
+    return re.sub(r"nvidia|geforce|rtx|blackwell.*|[\W_]", "", name.lower())

@@ -41,8 +41,10 @@ def warm_up(platform: str) -> None:
     worker = "cpu" if platform == nogpu.CPU else "dry"
     for module in (f"vllm_tppad.nogpu.{worker}.worker", *_ENGINE):
         importlib.import_module(module)
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from vllm.model_executor.models import registry
 
+    get_checkpoint_conversion_mapping("llama")  # compiles the patterns of all families
     registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would import vLLM again
     gc.freeze()
     gc.unfreeze = lambda: None  # a collection would copy the parent's whole heap into the rank

@@ -1,4 +1,4 @@
-"""An executor that answers the engine from ranks built earlier, so that they need not all be alive at once."""
+"""An executor that answers the engine from ranks built earlier, which need not all be alive at once."""
 
 import pickle
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ _LARGE = 1 << 22  # elements
 
 
 class Redirect(TorchFunctionMode):
-    """Sends CUDA tensors to `device` and pins nothing. With `meta`, large host buffers take no memory either."""
+    """Sends CUDA tensors to `device` and pins nothing. With `meta`, large host buffers take no memory."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
