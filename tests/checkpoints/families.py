@@ -1,5 +1,7 @@
 """Each family's config. No sharded size is a multiple of 3 or 5."""
 
+# ruff: noqa: C408
+
 BASE = dict(
     vocab_size=443,
     hidden_size=256,
@@ -39,6 +41,28 @@ MLA = dict(
     v_head_dim=128,
 )
 NOAUX = dict(scoring_func="sigmoid", topk_method="noaux_tc", norm_topk_prob=True)
+DELTA_NET = dict(
+    HEADS,
+    head_dim=64,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+)
+QWEN_SHARED = dict(QWEN_EXPERTS, shared_expert_intermediate_size=512)
+MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2], mrope_interleaved=True)
+QWEN3_5 = dict(DELTA_NET, rope_parameters=dict(MROPE, partial_rotary_factor=0.25))
+GEMMA4 = dict(
+    HEADS,
+    **WINDOWS,
+    model_type="gemma4_text",
+    global_head_dim=64,
+    num_global_key_value_heads=2,
+    attention_k_eq_v=True,
+    hidden_size_per_layer_input=0,
+    vocab_size_per_layer_input=443,
+)
 
 # A family is a `model_type` of transformers, unless its entry names another.
 # `layer_types` is a pattern, repeated over however many layers there are.
@@ -51,7 +75,8 @@ FAMILIES = {
     "gemma3": dict(HEADS, **WINDOWS, query_pre_attn_scalar=32, model_type="gemma3_text"),
     "phi3": dict(BASE, original_max_position_embeddings=512),
     "granite": dict(BASE, **GRANITE),
-    "cohere2": dict(BASE, **WINDOWS, logit_scale=0.5),
+    # vLLM widens this window by one token, so only below it do vLLM and transformers agree.
+    "cohere2": dict(BASE | WINDOWS, sliding_window=128, logit_scale=0.5),
     "olmo2": BASE,
     "olmo3": dict(BASE, **WINDOWS),
     "mixtral": dict(HEADS, **EXPERTS),
@@ -72,4 +97,48 @@ FAMILIES = {
     ),
     "olmoe": dict(BASE, intermediate_size=512, num_experts=8, num_experts_per_tok=2),
     "minimax_m2": dict(HEADS, **EXPERTS, rotary_dim=16, scoring_func="sigmoid", use_routing_bias=True),
+    "qwen3_next": DELTA_NET | QWEN_SHARED,
+    "qwen3_5": dict(QWEN3_5, model_type="qwen3_5_text"),
+    "qwen3_5_moe": dict(QWEN3_5, **QWEN_SHARED, model_type="qwen3_5_moe_text"),
+    "nemotron_h": dict(
+        HEADS,
+        layer_types=[
+            "linear_attention",
+            "moe",
+            "full_attention",
+            "linear_attention",
+            "mlp",
+            "full_attention",
+        ],
+        num_hidden_layers=6,
+        mamba_num_heads=16,
+        mamba_head_dim=32,
+        n_groups=4,
+        ssm_state_size=16,
+        chunk_size=16,
+        n_routed_experts=8,
+        moe_intermediate_size=512,
+        moe_shared_expert_intermediate_size=1024,
+    ),
+    "granitemoehybrid": dict(
+        BASE | GRANITE | EXPERTS,
+        layer_types=["mamba", "attention"],
+        position_embedding_type="nope",
+        shared_intermediate_size=1024,
+        mamba_n_heads=16,
+        mamba_d_state=16,
+        mamba_chunk_size=16,
+    ),
+    "gemma4": GEMMA4,
+    "gemma4_moe": dict(
+        GEMMA4, enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=512
+    ),
+    "gemma4_shared_kv": dict(
+        GEMMA4,
+        num_hidden_layers=6,
+        num_kv_shared_layers=2,
+        attention_k_eq_v=False,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=16,
+    ),
 }

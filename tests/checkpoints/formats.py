@@ -1,5 +1,7 @@
 """Quantised formats: how each rounds a matrix, stores it, and declares itself in config.json."""
 
+# ruff: noqa: C408
+
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -20,6 +20,8 @@ def random_tensor(name, shape, fan_in=None):
     noise = torch.randn(shape, generator=seeded(name))
     if name.endswith("sinks"):
         return 2 + noise
+    if name.endswith("A_log"):  # a recurrent state should outlast a few tokens
+        return noise - 2
     if name.endswith("bias"):
         return 0.2 * noise
     if len(shape) < 2:

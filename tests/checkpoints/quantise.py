@@ -2,19 +2,19 @@
 
 import functools
 import re
-from pathlib import Path
 
 import torch
 
 from tests.checkpoints.files import derive, read, seeded
 from tests.checkpoints.formats import FORMATS, round_matrix
 
-PROJECTION = re.compile(r".*\.layers\.\d+\..*(_proj(_with_mqa|_qkvz?|_z)?|\.w[123])")
-FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
+PROJECTION = re.compile(r"(?!.*vis).*\blayers\.\d+\..*((?<!eh)_proj(_with_mqa|_qkvz?|_z)?|\.w[123])\.weight")
+FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+INPUT_FIRST = ("gpt_oss", "llama4", "qwen3_vl_moe")  # in their fused experts
 
 
 def quantised(folder, format, block=None):
-    """`folder` in one of `FORMATS`. `block` is the (rows, columns) that share a scale: (1, 32) is groups of 32."""
+    """`folder` in one of `FORMATS`. `block` is the rows and columns under one scale, such as (1, 32)."""
     return _write(folder, format, block)[0]
 
 
@@ -28,45 +28,38 @@ def _write(folder, name, block):
     format = FORMATS[name]
     block = block or format.block
     config, tensors = read(folder)
-    if name != "mxfp4":
-        tensors = dict(_one_matrix_an_expert(tensors))
-    stored, floats, ignored = dict(tensors), dict(tensors), ["lm_head"]
+    floats = {key: tensor.clone() for key, tensor in tensors.items()}
+    stored, ignored = dict(floats), ["lm_head"]
 
     def quantise(module, weight):
+        """Round `weight` in place, and return its tensors on disk."""
         siblings = module.rpartition(".")[0]  # projections that vLLM fuses share NVFP4's outer scale
         outer = (1 + torch.rand((), generator=seeded(siblings))) / 1024
-        rounded = round_matrix(weight, format.kind, block, seeded(module), outer)
-        return format.store(rounded), rounded.weight
+        rounded = round_matrix(weight.contiguous(), format.kind, block, seeded(module), outer)
+        weight.copy_(rounded.weight)
+        return {f"{module}.{suffix}": part for suffix, part in format.store(rounded).items()}
 
-    for key, tensor in tensors.items():
+    for key, tensor in floats.items():
         module = key.removesuffix(".weight")
-        if FUSED_EXPERTS.fullmatch(key):  # [experts, inputs, outputs]
-            parts, weight = quantise(key, stored.pop(key).mT.flatten(0, 1))
-            stored |= {
-                f"{key}_{suffix}": part.unflatten(0, (len(tensor), -1)) for suffix, part in parts.items()
-            }
-            floats[key] = weight.unflatten(0, (len(tensor), -1)).mT
-            stored[f"{key}_bias"] = tensors[f"{key}_bias"].bfloat16()
-            floats[f"{key}_bias"] = stored[f"{key}_bias"].float()
-        elif name != "mxfp4" and PROJECTION.fullmatch(module) and "vis" not in module:
-            parts, floats[key] = quantise(module, stored.pop(key))
-            stored |= {f"{module}.{suffix}": part for suffix, part in parts.items()}
+        if fused := FUSED_EXPERTS.fullmatch(key):
+            del stored[key]
+            experts = tensor.mT if config["model_type"].startswith(INPUT_FIRST) else tensor
+            if name == "mxfp4":  # gpt-oss keeps them fused, with their biases in bfloat16
+                parts = [quantise(f"{key}_{e}", matrix).values() for e, matrix in enumerate(experts)]
+                stored[f"{key}_blocks"], stored[f"{key}_scales"] = map(torch.stack, zip(*parts, strict=True))
+                stored[f"{key}_bias"] = floats[f"{key}_bias"].bfloat16()
+                floats[f"{key}_bias"].copy_(stored[f"{key}_bias"])
+                continue
+            roles = fused[2].split("_")
+            for expert, matrix in enumerate(experts):
+                for role, part in zip(roles, matrix.chunk(len(roles)), strict=True):
+                    stored |= quantise(f"{fused[1]}.{expert}.{role}_proj", part)
+        elif name != "mxfp4" and PROJECTION.fullmatch(key):
+            del stored[key]
+            stored |= quantise(module, tensor)
         elif tensor.ndim == 2 and module not in ignored:
             ignored.append(module)
-    if len(stored) == len(tensors):
-        raise ValueError(f"{name} quantises nothing in {Path(folder).name}")
+    if all(tensor.equal(tensors[key]) for key, tensor in floats.items()):
+        raise ValueError(f"{name} quantises nothing in {config['model_type']}")
     declared = config | {"quantization_config": format.declare(block, ignored)}
     return derive(folder, name, declared, stored), derive(folder, f"{name}-float", config, floats)
-
-
-def _one_matrix_an_expert(tensors):
-    """Llama-4's experts are fused on disk, and its quantised checkpoints take them apart."""
-    for key, tensor in tensors.items():
-        if not FUSED_EXPERTS.fullmatch(key):
-            yield key, tensor
-            continue
-        experts, _, fused = key.rpartition(".")
-        names = fused.split("_")[:-1]
-        for expert, matrix in enumerate(tensor):
-            for name, part in zip(names, matrix.T.chunk(len(names)), strict=True):
-                yield f"{experts}.{expert}.{name}_proj.weight", part

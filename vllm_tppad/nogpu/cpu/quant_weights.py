@@ -1,4 +1,4 @@
-"""Dequantise a layer's parameters as vLLM loaded them. One rule reads every format, from shapes and dtypes."""
+"""Dequantise a layer's parameters as vLLM loaded them: one rule for all formats, from shapes and dtypes."""
 
 from collections.abc import Mapping, Sequence
 
