@@ -7,3 +7,7 @@ class Refused(ValueError):
 
 class SeamMoved(RuntimeError):
     """The installed vLLM lacks a function that this configuration needs us to wrap."""
+
+
+class WrongSize(ValueError):
+    """A checkpoint's or an adapter's tensor does not have the size that the model's config gives it."""

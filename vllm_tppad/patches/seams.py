@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import wrapt
 from vllm_tppad.errors import SeamMoved
 
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
+_found: set[tuple[type, str, Callable[..., Any]]] = set()
 
 
 @dataclass
@@ -42,13 +44,10 @@ class Seam:
         if self.installed:
             return
         owner, name, found = self.find()
-        original = getattr(found, "__func__", found)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return self.wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, type(found)(wrapped) if isinstance(found, staticmethod | classmethod) else wrapped)
+        wrapped = _wrapped(getattr(found, "__func__", found), self.wrapper)
+        setattr(
+            owner, name, type(found)(wrapped) if isinstance(found, staticmethod | classmethod) else wrapped
+        )
         self.installed = True
 
     def _moved(self, how: str) -> SeamMoved:
@@ -78,6 +77,10 @@ class Seams(list[Seam]):
         for seam in self:
             seam.install()
 
+    def install_imported(self) -> None:
+        """Like `install`, for seams in modules that only some models use."""
+        Seams(seam for seam in self if seam.module in sys.modules).install()
+
     def install_on_import(self) -> None:
         """Install each seam when vLLM imports its module.
 
@@ -89,12 +92,31 @@ class Seams(list[Seam]):
             try:
                 seam.install()
             except SeamMoved as error:
-                from vllm.logger import init_logger
-
-                init_logger("vllm.tppad").warning("%s", error)
+                logger().warning("%s", error)
 
         for seam in self:
             wrapt.register_post_import_hook(functools.partial(attempt, seam), seam.module)
+
+
+def wrap_once(owner: type, name: str, wrapper: Callable[..., Any], *leading: Any) -> None:
+    """Wrap a method of a class that is found at run time, as `wrapper(*leading, original, ...)`."""
+    if (owner, name, wrapper) not in _found:
+        _found.add((owner, name, wrapper))
+        setattr(owner, name, _wrapped(getattr(owner, name), functools.partial(wrapper, *leading)))
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def logger() -> Any:
+    from vllm.logger import init_logger
+
+    return init_logger("vllm.tppad")
 
 
 def arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:

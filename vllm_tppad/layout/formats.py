@@ -1,0 +1,97 @@
+"""What a checkpoint's quantisation allows: where a weight may be cut, and which widths kernels like."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+SMALLEST_REFINED_BLOCK = 32  # vLLM repeats an expert's scales over smaller blocks, down to this
+
+
+@dataclass(frozen=True)
+class Format:
+    """A weight's `rows` x `columns` share a scale or a packed word, so they stay on one rank."""
+
+    rows: int = 1
+    columns: int = 1
+    tile: int | None = None  # the multiple that the fast kernels want; None if unquantised
+    refined_by: str | None = None  # the slower kernel that takes experts cut inside a block, if any
+
+    @property
+    def block(self) -> int:
+        return math.lcm(self.rows, self.columns)
+
+
+PLAIN = Format()
+_INT4 = Format(8, 8, 128, refined_by="Triton WNA16")
+_FP8, _NVFP4, _MXFP4, _MXFP8 = Format(1, 1, 128), Format(1, 16, 128), Format(1, 32, 128), Format(1, 32, 256)
+
+# By vLLM's name for the method. Block and group sizes that the checkpoint's config states come on top.
+METHODS = {
+    **dict.fromkeys(("awq", "auto_awq", "awq_marlin", "moe_wna16"), _INT4),
+    **dict.fromkeys(("gptq", "auto_gptq", "gptq_marlin"), _INT4),
+    **dict.fromkeys(("fp8", "deepseek_v4_fp8"), replace(_FP8, refined_by="Triton FP8")),
+    **dict.fromkeys(("compressed-tensors", "fbgemm_fp8", "experts_int8"), _FP8),
+    **dict.fromkeys(("modelopt", "modelopt_mixed", "modelopt_int8"), _FP8),
+    **dict.fromkeys(("fp8_per_tensor", "fp8_per_channel", "int8_per_channel_weight_only"), _FP8),
+    **dict.fromkeys(("fp8_per_block", "online"), Format(128, 128, 128)),
+    **dict.fromkeys(("modelopt_fp4", "nvfp4_per_token", "nvfp4_weight_only"), _NVFP4),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), _MXFP4),
+    **dict.fromkeys(("mxfp8", "modelopt_mxfp8"), _MXFP8),
+}
+_IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A checkpoint's method, its formats, and the patterns of modules that it leaves unquantised."""
+
+    method: str | None = None
+    linears: Format = PLAIN
+    experts: Format = PLAIN
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, method: str | None, config: Mapping[str, Any] | None, fp4_experts: bool) -> "Quantisation":
+        """From vLLM's name for the method and the checkpoint's `quantization_config`."""
+        if method is None:
+            return cls()
+        linears, ignored = METHODS.get(method, _FP8), []
+        for key, value in _entries(config or {}):
+            if key in ("weight_block_size", "block_structure") and value:
+                linears = _coarsened(linears, *value)
+            elif key in ("group_size", "q_group_size") and isinstance(value, int) and value > 0:
+                linears = _coarsened(linears, 1, value)
+            elif key in _IGNORE_LISTS and value:
+                ignored += value
+        if linears.rows == linears.columns == 32:  # runs as MXFP8
+            linears = replace(linears, tile=_MXFP8.tile)
+        return cls(method, linears, _MXFP4 if fp4_experts else linears, tuple(ignored))
+
+    @property
+    def known(self) -> bool:
+        return self.method is None or self.method in METHODS
+
+    def of(self, modules: Iterable[str]) -> Format:
+        """The format of these linears: plain only if the checkpoint leaves every one of them alone."""
+        return (
+            PLAIN if all(any(_matches(p, name) for p in self.ignored) for name in modules) else self.linears
+        )
+
+
+def _coarsened(format: Format, rows: int, columns: int) -> Format:
+    rows, columns = math.lcm(format.rows, rows), math.lcm(format.columns, columns)
+    return replace(format, rows=rows, columns=columns, tile=math.lcm(format.tile or 1, rows, columns))
+
+
+def _entries(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _entries(value) if isinstance(value, Mapping) else [(key, value)]
+
+
+def _matches(pattern: str, module: str) -> bool:
+    if pattern.startswith("re:"):
+        return re.match(pattern.removeprefix("re:"), module) is not None
+    return fnmatch.fnmatchcase(module, f"*{pattern.replace('language_model.', '')}*")

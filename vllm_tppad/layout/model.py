@@ -1,0 +1,153 @@
+"""The axes that tensor parallelism splits in a model, read from its config."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vllm_tppad.layout import families
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.families import Block, Lookup, Names
+from vllm_tppad.layout.formats import PLAIN, Format, Quantisation
+from vllm_tppad.layout.heads import Heads
+
+VOCABULARY_MULTIPLE = 64  # vLLM pads every vocabulary to this
+
+Kind = Literal["attention", "recurrent", "mlp", "shared", "experts", "vision", "vocabulary", "draft"]
+
+
+@dataclass(frozen=True)
+class Axis:
+    kind: Kind
+    split: Heads | Columns
+    name: str  # for messages, with its size
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a layout is computed from."""
+
+    axes: tuple[Axis, ...]
+    layers: int
+    quantisation: Quantisation
+    formats: Mapping[Kind, Format]
+
+    def format(self, kind: Kind) -> Format:
+        return self.formats.get(kind, self.quantisation.linears)
+
+
+def lookup_in(config: Mapping[str, Any]) -> Lookup:
+    """Finds the first of some dotted names that a config sets."""
+
+    def lookup(names: Names) -> Any:
+        values = (functools.reduce(lambda d, k: (d or {}).get(k), n.split("."), config) for n in names)
+        return next((value for value in values if value is not None), None)
+
+    return lookup
+
+
+def read(
+    config: Mapping[str, Any],
+    attention: Iterable[tuple[int, int, int]],
+    quantisation: Quantisation,
+    vision: Mapping[str, Any] | None = None,
+) -> Model:
+    """`config` is the text model's; `attention` has each kind of layer's heads, KV heads and head size."""
+    get = lookup_in(config)
+    layers = get(("num_hidden_layers", "n_layer")) or 1
+    dense, moe = get(("first_k_dense_replace",)) or layers, range(layers - 1, layers)
+
+    def format_of(module: str, where: Sequence[int]) -> Format:
+        return quantisation.of(f"model.layers.{layer}.{module}" for layer in where)
+
+    formats: dict[Kind, Format] = {
+        "attention": format_of("self_attn.o_proj", range(layers)),
+        "mlp": format_of("mlp.down_proj", range(dense)),
+        "shared": format_of("mlp.shared_experts.down_proj", moe),
+        "experts": quantisation.experts,
+        "vision": PLAIN if any("vis" in name for name in quantisation.ignored) else quantisation.linears,
+    }
+    own_loader = config.get("model_type") in families.OWN_EXPERT_LOADER
+    axes = [
+        *_attention(config, attention, formats["attention"]),
+        *(
+            _heads("recurrent", block, block.heads(get, quantisation.linears))
+            for keys, block in families.RECURRENT.items()
+            if get(keys)
+        ),
+        *_widths(get, {**formats, "experts": PLAIN} if own_loader else formats),
+        *_tower(vision or {}),
+        *(_vocabulary(size) for key in ("vocab_size", *families.OTHER_VOCABULARIES) if (size := get((key,)))),
+    ]
+    return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats)
+
+
+def attention_block(config: Mapping[str, Any]) -> Block:
+    if config.get("o_groups"):
+        return families.GROUPED_MLA
+    return families.MLA if config.get("kv_lora_rank") else families.ATTENTION
+
+
+def _attention(
+    config: Mapping[str, Any], sizes: Iterable[tuple[int, int, int]], format: Format
+) -> list[Axis]:
+    block = attention_block(config)
+    return [_heads("attention", block, attention_heads(config, each, format)) for each in sizes if each[0]]
+
+
+def attention_heads(config: Mapping[str, Any], sizes: tuple[int, int, int], format: Format) -> Heads:
+    layer = dict(zip(("num_heads", "num_kv_heads", "head_dim"), sizes, strict=True))
+    return attention_block(config).heads(lookup_in({**config, **layer}), format)
+
+
+def _heads(kind: Kind, block: Block, heads: Heads) -> Axis:
+    groups = f" in {heads.kv} {block.group} groups" if heads.kv != heads.query else ""
+    return Axis(kind, heads, f"{heads.query} {'vision' if kind == 'vision' else block.name} heads{groups}")
+
+
+def _widths(get: Lookup, formats: Mapping[Kind, Format]) -> list[Axis]:
+    dense = get(families.MLP_WIDTH) or 4 * (get(("n_embd", "n_embed", "hidden_size")) or 0)
+    widths: dict[Kind, Any] = {"mlp": dense}
+    if get(families.EXPERT_COUNT):
+        expert = get(families.EXPERT_WIDTH) or get(("intermediate_size",))
+        shared = get(families.SHARED_EXPERT_WIDTH) or _times(expert, get(families.SHARED_EXPERT_COUNT))
+        if get(("intermediate_size_mlp",)):  # Llama-4: that is the dense layers' width
+            shared = expert
+        widths = {"mlp": dense if _has_dense_layers(get) else 0, "shared": shared, "experts": expert}
+    names = {"mlp": "MLP", "shared": "shared-expert", "experts": "expert"}
+    return [
+        Axis(
+            kind, Columns(width, formats[kind], refinable=kind == "experts"), f"{width} {names[kind]} columns"
+        )
+        for kind, sizes in widths.items()
+        for width in (sizes if isinstance(sizes, list) else [sizes])  # a few families list one for each layer
+        if width
+    ]
+
+
+def _times(width: Any, count: int | None) -> int:
+    return width * count if count and isinstance(width, int) else 0
+
+
+def _has_dense_layers(get: Lookup) -> bool:
+    """MoE configs often keep an `intermediate_size` that no layer uses."""
+    if (first := get(("first_k_dense_replace",))) is not None:
+        return first > 0
+    if (only := get(("mlp_only_layers",))) is not None:
+        return bool(only) or (get(("decoder_sparse_step",)) or 1) > 1
+    if get(("intermediate_size_mlp",)):
+        return (get(("interleave_moe_layer_step",)) or 1) > 1
+    return bool(get(families.EXPERT_WIDTH) and get(families.MLP_WIDTH))
+
+
+def _tower(config: Mapping[str, Any]) -> list[Axis]:
+    kind, axes = config.get("model_type", ""), []
+    if kind.startswith(families.SPLIT_TOWERS):
+        axes.append(_heads("vision", families.ATTENTION, families.ATTENTION.heads(lookup_in(config), PLAIN)))
+    if kind.startswith(families.SPLIT_TOWER_MLPS) and (width := config.get("intermediate_size")):
+        axes.append(Axis("vision", Columns(width), f"{width} vision MLP columns"))
+    return axes
+
+
+def _vocabulary(size: int) -> Axis:
+    return Axis("vocabulary", Columns(size + -size % VOCABULARY_MULTIPLE), f"a vocabulary of {size}")

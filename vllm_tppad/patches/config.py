@@ -1,0 +1,103 @@
+"""Decide whether a model needs a layout, when vLLM holds its config against the GPU count."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from vllm_tppad import patches
+from vllm_tppad.layout import Layout, families, model
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.formats import Quantisation
+from vllm_tppad.layout.heads import Heads
+from vllm_tppad.patches import checkpoint, features
+from vllm_tppad.patches.seams import Seams, logger
+from vllm_tppad.patches.stamp import KEY, Stamp, layout_of, model_configs
+
+seams = Seams()
+
+
+def describe(model_config: Any) -> model.Model:
+    """The real sizes of a `ModelConfig`'s model, whether or not it has a layout."""
+    arch = _real_architecture(model_config)
+    text, towers = model_config.hf_text_config.to_dict(), model_config.multimodal_config
+    vision = getattr(model_config.hf_config, "vision_config", None)
+    split_tower = hasattr(vision, "to_dict") and towers and towers.mm_encoder_tp_mode != "data"
+    quantised = arch.quantization_config
+    fp4_experts = bool(quantised) and (text.get("expert_dtype") or quantised.get("expert_dtype")) == "fp4"
+    described = model.read(
+        text,
+        dict.fromkeys(_head_counts(layer) for layer in _layers(arch)),
+        Quantisation.read(model_config.quantization, quantised, fp4_experts),
+        vision.to_dict() if split_tower else None,
+    )
+    if model_config.runner_type != "draft":
+        return described
+    joining = model.Axis("draft", Columns(arch.hidden_size), f"the draft's {arch.hidden_size} hidden columns")
+    return replace(described, axes=(*described.axes, joining))
+
+
+@seams.wrap("vllm.config.model:ModelConfig.verify_with_parallel_config", "parallel_config")
+def decide(original: Callable[..., None], self: Any, parallel_config: Any) -> None:
+    """Drafts and a multimodal model's parts come here too, and one config may come several times."""
+    parallel = parallel_config
+    if layout_of(self):
+        self.model_arch_config = _real_architecture(self)
+        delattr(self.hf_config, KEY)
+    dp = parallel.data_parallel_size * parallel.prefill_context_parallel_size if self.is_moe else 1
+    if parallel.tensor_parallel_size * dp > 1:
+        checkpoint.check_declared(self)
+        layout = Layout(describe(self), parallel.tensor_parallel_size, dp, parallel.enable_expert_parallel)
+        if layout.uneven():
+            patches.activate()
+            features.check_model(layout, parallel)
+            setattr(self.hf_config, KEY, Stamp(layout))
+            self.model_arch_config = _widest_architecture(self, layout)
+    original(self, parallel)
+
+
+@seams.wrap("vllm.config.vllm:VllmConfig.__post_init__")
+def check_engine(original: Callable[..., None], self: Any) -> None:
+    original(self)
+    for config in model_configs(self):
+        layout = layout_of(config)
+        assert layout
+        features.check_engine(layout, self)
+        # Autotuning is collective, and hangs when ranks with other shapes pick other kernels.
+        if layout.shapes_differ():
+            self.kernel_config.enable_flashinfer_autotune = False
+        if not getattr(config, "is_submodel_config", False):
+            logger().info_once("vllm-tppad: %s", layout.summary())
+
+
+def _head_counts(arch: Any) -> tuple[int, int, int]:
+    return arch.total_num_attention_heads, arch.total_num_kv_heads, arch.head_size
+
+
+def _layers(arch: Any) -> list[Any]:
+    return [arch[layer] for layer in range(len(arch.per_layer_overrides or [None]))]
+
+
+def _real_architecture(model_config: Any) -> Any:
+    if not layout_of(model_config):
+        return model_config.model_arch_config
+    real = model_config.get_model_arch_config()
+    arch = copy.copy(model_config.model_arch_config)
+    arch.total_num_attention_heads, arch.total_num_kv_heads, _ = _head_counts(real)
+    arch.per_layer_overrides = real.per_layer_overrides
+    return arch
+
+
+def _widest_architecture(model_config: Any, layout: Layout) -> Any:
+    """vLLM checks and sizes buffers by heads / TP, so it gets the widest rank's heads x TP."""
+    arch, text = model_config.model_arch_config, model_config.hf_text_config.to_dict()
+    if not layout.uneven(["attention"]):
+        return arch
+    layers = [copy.copy(layer) for layer in _layers(arch)]
+    for layer in layers:
+        heads: Heads = model.attention_heads(text, _head_counts(layer), layout.model.format("attention"))
+        widest = heads.spans(layout.tp, 0)[0]
+        layer.total_num_attention_heads = widest.query.built * layout.tp
+        if model.attention_block(text) is families.ATTENTION:  # a latent cache has no heads to split
+            layer.total_num_kv_heads = widest.kv.built * layout.tp
+    return type(arch).from_layers(layers) if arch.per_layer_overrides else layers[0]

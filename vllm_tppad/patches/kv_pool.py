@@ -1,0 +1,135 @@
+"""The engine's side of the KV cache, for models that mix kinds of layers: sliding, full or recurrent.
+
+vLLM gives each kind its own groups of layers, lays the groups over one pool and pads every page to the
+largest, which would undo the rotation. Here the pool is cut into strips instead: the first as wide as the
+widest layer of any group, the second as wide as the second widest of any group, and so on.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from vllm_tppad.layout import families
+from vllm_tppad.layout.heads import Heads
+from vllm_tppad.patches.attention import Sizes, show_heads
+from vllm_tppad.patches.scope import HeadScope
+from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patches.shown import shown
+from vllm_tppad.patches.stamp import layout_of, model_configs
+
+seams = Seams()
+BUILDER = "vllm.v1.core.kv_cache_planning:DefaultKVCacheConfigBuilder"
+
+
+def regrouped(group: Any, tenants: Mapping[str, tuple[str, Any]]) -> Any:
+    """The group with some of its layers replaced by (name, spec), at the group's block size."""
+    specs = {}
+    for slot, planned in group.kv_cache_specs.items():
+        name, spec = tenants.get(slot, (slot, planned))
+        if not _paged(spec):
+            spec = replace(spec, block_size=planned.block_size, page_size_padded=planned.page_size_padded)
+        elif spec.block_size != planned.block_size:
+            spec = replace(spec, block_size=planned.block_size, page_size_padded=None)
+        specs[name] = spec
+    return replace(group, kv_cache_specs=specs)
+
+
+@seams.wrap(f"{BUILDER}.get_kv_cache_groups", "vllm_config", "layer_configs")
+def group(
+    original: Callable[..., list[Any]], self: Any, vllm_config: Any, layer_configs: dict[str, Any]
+) -> list[Any]:
+    """Group the layers as if each had the most heads of its kind, then give them their own back."""
+    paged = {name: config for name, config in layer_configs.items() if _paged(config.spec)}
+    if not model_configs(vllm_config) or len({config.spec.num_kv_heads for config in paged.values()}) < 2:
+        return original(self, vllm_config, layer_configs)
+    kinds = {
+        name: (c.manager_cls, replace(c.spec, num_kv_heads=1, max_tp_shards=None))
+        for name, c in paged.items()
+    }
+    most: dict[Any, int] = {}
+    for name, config in paged.items():
+        most[kinds[name]] = max(most.get(kinds[name], 0), config.spec.num_kv_heads)
+    widened = {
+        name: replace(config, spec=replace(config.spec, num_kv_heads=most[kinds[name]]))
+        for name, config in paged.items()
+    }
+    groups = original(self, vllm_config, layer_configs | widened)
+    return [regrouped(each, {name: (name, config.spec) for name, config in paged.items()}) for each in groups]
+
+
+@seams.wrap(f"{BUILDER}.get_kv_cache_config_from_groups", "vllm_config", "kv_cache_groups", "num_blocks")
+def place(
+    original: Callable[..., Any], self: Any, vllm_config: Any, kv_cache_groups: list[Any], num_blocks: int
+) -> Any:
+    specs = [spec for each in kv_cache_groups for spec in each.kv_cache_specs.values()]
+    overlaid = model_configs(vllm_config) and len(kv_cache_groups) > 1
+    mixed = overlaid and len({spec.page_size_bytes for spec in specs}) > 1
+    if not (mixed and vllm_config.cache_config.get_resolved_kv_cache_layout().is_layer_compact):
+        return original(self, vllm_config, kv_cache_groups, num_blocks)
+    groups = _padded_to_strips(kv_cache_groups, specs)
+    tensors, size = [], 0
+    for page in sorted({spec.page_size_bytes for each in groups for spec in each.kv_cache_specs.values()}):
+        strips = [
+            each.for_layers(
+                {name for name, spec in each.kv_cache_specs.items() if spec.page_size_bytes == page}
+            )
+            for each in groups
+        ]
+        config = original(self, vllm_config, strips, num_blocks)
+        tensors += [replace(tensor, offset=size + tensor.offset) for tensor in config.kv_cache_tensors]
+        size += config.kv_cache_tensors[0].size
+    return replace(config, kv_cache_groups=groups, kv_cache_tensors=[replace(t, size=size) for t in tensors])
+
+
+def _padded_to_strips(groups: list[Any], specs: list[Any]) -> list[Any]:
+    pages = {spec.page_size_bytes for spec in specs if _paged(spec)}
+
+    def need(spec: Any) -> int:
+        """A recurrent state takes the smallest page of keys and values that holds it."""
+        if _paged(spec):
+            return int(spec.page_size_bytes)
+        return min((p for p in pages if p >= spec.unpadded_page_size_bytes), default=spec.page_size_bytes)
+
+    ordered = [sorted(each.kv_cache_specs.items(), key=lambda item: -need(item[1])) for each in groups]
+    strips = [max(need(spec) for _, spec in filter(None, layers)) for layers in zip_longest(*ordered)]
+    return [
+        replace(
+            each,
+            kv_cache_specs=each.kv_cache_specs
+            | {
+                name: replace(spec, page_size_padded=strip)
+                for (name, spec), strip in zip(layers, strips, strict=False)
+                if spec.page_size_bytes != strip
+            },
+        )
+        for each, layers in zip(groups, ordered, strict=True)
+    ]
+
+
+def _paged(spec: Any) -> bool:
+    return hasattr(spec, "num_kv_heads")
+
+
+@seams.wrap("vllm.platforms.interface:Platform._align_hybrid_block_size", "vllm_config")
+def fit_states(original: Callable[..., None], cls: type, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Make a block long enough that the widest rank's recurrent state fits the narrowest layer's page."""
+    with ExitStack() as stack:
+        for config in model_configs(vllm_config):
+            layout = layout_of(config)
+            assert layout
+            sizes = Sizes({"config": config.hf_text_config})
+            for axis in layout.uneven(["attention", "recurrent"]):
+                assert isinstance(axis.split, Heads)
+                by_rank = axis.split.spans(layout.tp, 0)
+                if axis.kind == "attention":
+                    arch = copy.copy(config.model_arch_config)
+                    arch.total_num_kv_heads = min(spans.kv.built for spans in by_rank) * layout.tp
+                    stack.enter_context(shown(config, {"model_arch_config": arch}))
+                elif config is vllm_config.model_config:
+                    block = next(block for keys, block in families.RECURRENT.items() if sizes(keys))
+                    scope = HeadScope(block, axis.split, {families.Q: 0}, by_rank, 0, resized=True)
+                    show_heads(stack, scope, sizes)
+        original(cls, vllm_config, *args, **kwargs)

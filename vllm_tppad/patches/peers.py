@@ -1,0 +1,42 @@
+"""Before any weight loads, make sure that every rank has this plugin, on, with the same layout version.
+
+With `--nnodes` each node reads the config for itself, so nothing else would notice.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import vllm_tppad
+from vllm_tppad import layout
+from vllm_tppad.errors import Refused
+from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patches.stamp import model_configs
+
+seams = Seams()
+PATIENCE = timedelta(seconds=60)  # the ranks have just met to form their groups
+
+
+@seams.wrap("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
+def compare_versions(original: Callable[..., None], self: Any) -> None:
+    from torch import distributed
+
+    original(self)
+    elastic = self.vllm_config.parallel_config.enable_elastic_ep  # its ranks start at different times
+    if not model_configs(self.vllm_config) or elastic or distributed.get_backend() == "fake":
+        return
+    store = distributed.distributed_c10d._get_default_store()
+    store.set(f"tppad/{distributed.get_rank()}", str(layout.VERSION))
+    for rank in range(distributed.get_world_size()):
+        try:
+            store.wait([f"tppad/{rank}"], PATIENCE)
+        except distributed.DistStoreError as error:
+            raise Refused(
+                f"This model needs vllm-tppad on every node, and rank {rank} does not answer for it. "
+                f"Install it there, and check {vllm_tppad.SWITCH} and VLLM_PLUGINS."
+            ) from error
+        if (version := int(store.get(f"tppad/{rank}"))) != layout.VERSION:
+            raise Refused(
+                f"Rank {rank}'s vllm-tppad has layout version {version}, and this one {layout.VERSION}. "
+                "Install the same release on every node."
+            )

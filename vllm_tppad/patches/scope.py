@@ -1,0 +1,63 @@
+"""What the wrapped constructors share while one model is built."""
+
+from collections import Counter
+from collections.abc import Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from vllm_tppad.errors import Refused
+from vllm_tppad.layout import Layout
+from vllm_tppad.layout.families import Block
+from vllm_tppad.layout.heads import Heads, HeadSpans
+from vllm_tppad.layout.spans import Span
+
+
+@dataclass
+class HeadScope:
+    """One module that is split by heads."""
+
+    block: Block
+    heads: Heads
+    rows: dict[str, int]  # of one head along each axis
+    by_rank: list[HeadSpans]
+    rank: int
+    resized: bool  # whether its constructor sees this rank's heads x TP, or else the real counts
+    hidden: dict[int, int] = field(default_factory=dict)  # a hidden size that it is shown, and the real one
+    slopes: list[float] | None = None  # of every real head
+
+    @property
+    def even(self) -> bool:
+        return self.heads.even(len(self.by_rank))
+
+    def span(self, axis: str) -> Span:
+        return getattr(self.by_rank[self.rank], axis)
+
+    def seen(self, axis: str) -> int:
+        """The count along an axis as the constructor sees it."""
+        span = self.span(axis)
+        return span.built * len(self.by_rank) if self.resized else span.total
+
+
+@dataclass
+class Build:
+    layout: Layout
+    rank: int
+    turns: Counter[Hashable] = field(default_factory=Counter)  # how many layers of each kind came before
+    inside: HeadScope | None = None  # the native module under construction
+    by_prefix: dict[str, HeadScope] = field(default_factory=dict)  # modules of transformers
+    packed: set[str] = field(default_factory=set)  # prefixes of MLPs that chunk one projection in two
+    open: dict[int, tuple[str, Span]] = field(default_factory=dict)  # by width: cuts that await their sum
+
+    def next_turn(self, kind: Hashable) -> int:
+        self.turns[kind] += 1
+        return self.turns[kind] - 1
+
+    def scope_of(self, prefix: str) -> HeadScope | None:
+        """The module, if it is split by heads, that a layer with this prefix belongs to."""
+        return self.inside or self.by_prefix.get(prefix.rpartition(".")[0])
+
+    def refuse(self, cause: str) -> Refused:
+        return self.layout.refusal(cause)
+
+
+building: ContextVar[Build | None] = ContextVar("building", default=None)

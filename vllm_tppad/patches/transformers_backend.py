@@ -1,0 +1,47 @@
+"""Models that vLLM builds from transformers' own classes, whose linears it then replaces one by one.
+
+Their attention infers its head count from the tensors, so only the replacements need to know the layout.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm_tppad.layout import families
+from vllm_tppad.patches import accounting, attention
+from vllm_tppad.patches.scope import building
+from vllm_tppad.patches.seams import Seams
+
+seams = Seams()
+BASE = "vllm.model_executor.models.transformers.base:Base"
+
+
+@seams.wrap(f"{BASE}.recursive_replace", "root", "prefix")
+def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str) -> None:
+    from vllm.model_executor.models.transformers.fusers.attention import AttentionFuser
+
+    if build := building.get():
+        for name, module in root.named_modules(prefix=prefix):
+            if type(module).__name__ in families.PACKED_MLPS:
+                build.packed.add(name)
+            elif hasattr(module, "config") and AttentionFuser.match(None, module):
+                sizes = attention.Sizes(
+                    {"config": module.config, "head_dim": getattr(module, "head_dim", None)}
+                )
+                block = families.MLA if sizes(("kv_lora_rank",)) else families.TRANSFORMERS
+                build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
+    original(self, root, prefix)
+
+
+@seams.wrap(f"{BASE}._create_attention_instances", "prefix")
+def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> None:
+    if not (build := building.get()):
+        return original(self, prefix)
+    scopes = {name: scope for name, scope in build.by_prefix.items() if not scope.even}
+    for name, scope in scopes.items():
+        if (sinks := getattr(self.get_submodule(name), "sinks", None)) is not None:
+            sinks.data = sinks.new_empty(scope.span(families.Q).built)
+        build.by_prefix[f"{prefix}.{name}"] = scope  # vLLM's attention layers have the model's prefix too
+    original(self, prefix)
+    for name, scope in scopes.items():
+        accounting.settle(build, scope, self.get_submodule(name), name)
+    build.by_prefix.clear()
