@@ -19,6 +19,14 @@ def unevenly_split(model: Any) -> Any:
     return next((it for it in layers if it.moe_config.num_logical_experts % it.moe_config.ep_size), None)
 
 
+def restack(stack: Any, length: int, places: Iterable[tuple[int, int]]) -> Any:
+    """A stack with each expert in its given row. The loader reads no other row, so none is written."""
+    moved = stack.new_empty(length, *stack.shape[1:])
+    for row, expert in places:
+        moved[row] = stack[expert]
+    return moved
+
+
 @seams.wrap(f"{GPT_OSS}:GptOssModel._load_weights_mxfp4", *RANGE)
 @seams.wrap(f"{GPT_OSS}:GptOssModel._load_weights_other", *RANGE)
 def load_gpt_oss(
@@ -34,11 +42,12 @@ def load_gpt_oss(
         return original(self, ep_rank_end, ep_rank_start, weights, *args)
     experts = list(local_experts(layer).values())
 
-    def is_stacked(name: str) -> bool:
+    def ours_first(name: str, weight: Any) -> Any:
         _, found, rest = name.partition(".mlp.experts.")
-        return bool(found) and not rest[0].isdigit()
+        stacked = found and not rest[0].isdigit()
+        return restack(weight, len(weight), enumerate(experts)) if stacked else weight
 
-    ours = ((name, weight[experts] if is_stacked(name) else weight) for name, weight in weights)
+    ours = ((name, ours_first(name, weight)) for name, weight in weights)
     return original(self, len(experts), 0, ours, *args)
 
 
@@ -77,10 +86,7 @@ def load_gpt_oss_expert(
 def load_llama4(
     original: Callable[..., Any], self: Any, name: str, loaded_weight: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Llama 4 indexes the stack by slot. It reads only this rank's rows, so only those are written."""
+    """Llama 4 indexes the stack by slot, and the spares' slots lie past its end."""
     if loaded_weight.ndim == 3 and (layer := unevenly_split(self)) is not None and has_spares(layer):
-        by_slot = loaded_weight.new_empty(layer.moe_config.num_experts, *loaded_weight.shape[1:])
-        for slot, expert in local_experts(layer).items():
-            by_slot[slot] = loaded_weight[expert]
-        loaded_weight = by_slot
+        loaded_weight = restack(loaded_weight, layer.moe_config.num_experts, local_experts(layer).items())
     return original(self, name, loaded_weight, *args, **kwargs)
