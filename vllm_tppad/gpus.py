@@ -21,6 +21,11 @@ class Gpu:
         """In bytes."""
         return self.memory_mib << 20
 
+    @property
+    def working_memory(self) -> int:
+        """An estimate of the bytes that activations, CUDA graphs and NCCL take."""
+        return self.memory * 6 // 100
+
 
 GPUS = (
     Gpu("H20", "NVIDIA H20", 97871, (9, 0), 78, 4000, "NVLink", 450),

@@ -115,7 +115,7 @@ class Launcher:
         ours, theirs = Pipe()
         streams = [self._output.fileno()] * 2 if self._output else [1, 2]
         with ours:
-            with theirs:
+            with theirs, contextlib.suppress(BrokenPipeError):  # a dead parent shows in the next line
                 socket.send_fds(self._control, [b"."], [theirs.fileno(), *streams])
             group = _receive(ours)
             try:

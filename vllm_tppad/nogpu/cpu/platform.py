@@ -15,6 +15,14 @@ torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda:
 
 
 class CpuRanks(CpuPlatform):
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        from vllm_tppad.nogpu.cpu import quant
+
+        quant.install()
+
     @classmethod
     def import_kernels(cls) -> None:
         """There are none."""

@@ -85,14 +85,19 @@ def configure(model: Model, tp: int = 1, **options: Any) -> "VllmConfig":
 
 def build_here(config: "VllmConfig", rank: int) -> Rank:
     """In a launcher's process, under the memory cap."""
-    import psutil
-
     from vllm_tppad.nogpu.dry.worker import built
+
+    cap_memory()
+    with built(config, rank) as worker:
+        return describe(worker)
+
+
+def cap_memory() -> None:
+    """From now on, allocating more than `MEMORY_CAP` raises an error in this process."""
+    import psutil
 
     cap = psutil.Process().memory_info().data + MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    with built(config, rank) as worker:
-        return describe(worker)
 
 
 def describe(worker: "Worker") -> Rank:
