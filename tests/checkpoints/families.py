@@ -63,6 +63,7 @@ GEMMA4 = dict(
     hidden_size_per_layer_input=0,
     vocab_size_per_layer_input=443,
 )
+SPARSE_MLA = dict(MLA | DEEPSEEK_EXPERTS | NOAUX, index_n_heads=32, num_nextn_predict_layers=0)
 
 # A family is a `model_type` of transformers, unless its entry names another.
 # `layer_types` is a pattern, repeated over however many layers there are.
@@ -84,6 +85,8 @@ FAMILIES = {
     "qwen3_moe": dict(HEADS, **QWEN_EXPERTS, norm_topk_prob=True),
     "deepseek_v2": MLA | DEEPSEEK_EXPERTS | dict(q_lora_rank=None, n_shared_experts=2, n_group=1),
     "deepseek_v3": dict(MLA, **DEEPSEEK_EXPERTS, **NOAUX, num_nextn_predict_layers=0),
+    "deepseek_v32": SPARSE_MLA,
+    "glm_moe_dsa": dict(SPARSE_MLA, qk_nope_head_dim=192, v_head_dim=256, indexer_rope_interleave=True),
     "glm4_moe": dict(HEADS, **DEEPSEEK_EXPERTS, attention_bias=True, num_nextn_predict_layers=0),
     "granitemoe": BASE | GRANITE | EXPERTS,
     "gpt_oss": HEADS | WINDOWS | EXPERTS | dict(head_dim=64, max_position_embeddings=131072),

@@ -3,10 +3,8 @@
 import json
 import shutil
 import tempfile
-import zlib
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
 
 ROOT = tempfile.TemporaryDirectory(prefix="tiny-checkpoints-")
@@ -33,7 +31,3 @@ def derive(folder, suffix, config, tensors):
     copy = new_folder(f"{Path(folder).name}-{suffix}")
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     return write(copy, config, tensors)
-
-
-def seeded(name):
-    return torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -13,7 +13,7 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class Format:
-    kind: str  # of the values: int4, int8, uint4 (with zero points), fp8, nvfp4 or mxfp4
+    kind: str  # of the values: int4, int8, uint4 (with zero points), fp8, mxfp8, nvfp4 or mxfp4
     block: tuple  # the rows and columns that share a scale; None is all of them
     store: Callable  # a `Rounded` matrix -> its tensors on disk, by suffix
     declare: Callable  # the block, and the modules left in floating point -> `quantization_config`
@@ -28,8 +28,8 @@ class Rounded:
     weight: torch.Tensor  # what all of that stands for
 
 
-def round_matrix(weight, kind, block, generator, outer):
-    """Scales are up to twice what they need be, at random, so that no block can do with its neighbour's."""
+def round_matrix(weight, kind, block, generator, outer=None):
+    """Scales are larger than they need be, at random, so that no block can do with its neighbour's."""
     rows, columns = weight.shape
     height, width = block[0] or rows, block[1] or columns
 
@@ -37,19 +37,20 @@ def round_matrix(weight, kind, block, generator, outer):
         return tensor.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
 
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0]
-    limit = {"int4": 7, "uint4": 7, "int8": 127, "fp8": 448, "nvfp4": 6, "mxfp4": 6}[kind]
+    limit = {"int4": 7, "uint4": 7, "int8": 127, "fp8": 448, "mxfp8": 448, "nvfp4": 6, "mxfp4": 6}[kind]
     scales = largest / limit * (1 + torch.rand(largest.shape, generator=generator))
     zeros = torch.zeros(scales.shape, dtype=torch.int32)
-    if kind == "fp8":
+    stored = scales
+    if kind == "nvfp4":
+        stored = (scales / outer).to(FP8)
+        scales = stored.float() * outer
+    elif kind.startswith("mx"):
+        stored = (scales.log2().ceil() + 127).to(torch.uint8)
+        scales = 2 ** (stored.float() - 127)
+    if kind.endswith("fp8"):
         values = (weight / spread(scales)).to(FP8)
-        return Rounded(values, scales, zeros, outer, values.float() * spread(scales))
+        return Rounded(values, stored, zeros, outer, values.float() * spread(scales))
     if kind.endswith("fp4"):
-        if kind == "nvfp4":
-            stored = (scales / outer).to(FP8)
-            scales = stored.float() * outer
-        else:
-            stored = (scales.log2().round() + 127).to(torch.uint8)
-            scales = 2 ** (stored.float() - 127)
         values = torch.bucketize((weight / spread(scales)).abs(), (E2M1[:7] + E2M1[1:8]) / 2) + 8 * (
             weight < 0
         )

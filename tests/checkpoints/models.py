@@ -1,47 +1,28 @@
-"""Write a family's tiny model with transformers, which saves it under the real checkpoints' names."""
+"""Each family's tiny checkpoint, written once a process."""
 
 import functools
-import itertools
 import json
 
-import torch
+from tests.checkpoints import deepseek_v4, families, kimi, pretrained, vision
+from tests.checkpoints.files import new_folder
 
-from tests.checkpoints.families import FAMILIES
-from tests.checkpoints.files import new_folder, seeded
+FAMILIES = families.FAMILIES | deepseek_v4.FAMILIES | kimi.FAMILIES | vision.FAMILIES
+WRITERS = {family: module.save for module in (deepseek_v4, kimi, vision) for family in module.FAMILIES}
 
 
 def tiny(family, **overrides):
-    """The folder of a seeded float32 checkpoint. Callers share it, so they must not change it."""
-    return _write(family, json.dumps(FAMILIES[family] | overrides, sort_keys=True))
+    """The folder of a seeded random checkpoint. Callers share it, so they must not change it.
 
-
-def random_tensor(name, shape, fan_in=None):
-    """Values that depend on the name alone, and keep activations near 1 so that every weight matters."""
-    noise = torch.randn(shape, generator=seeded(name))
-    if name.endswith("sinks"):
-        return 2 + noise
-    if name.endswith("A_log"):  # a recurrent state should outlast a few tokens
-        return noise - 2
-    if name.endswith("bias"):
-        return 0.2 * noise
-    if len(shape) < 2:
-        return 1 + 0.2 * noise
-    return noise / (fan_in or shape[-1]) ** 0.5
+    An override that is a dictionary, such as `vision_config`, is merged into the family's.
+    """
+    settings = {"model_type": family, **FAMILIES[family]}
+    for key, value in overrides.items():
+        settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+    return _write(family, json.dumps(settings, sort_keys=True))
 
 
 @functools.cache
 def _write(family, settings):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings = {"model_type": family, **json.loads(settings)}
-    if pattern := settings.get("layer_types"):
-        settings["layer_types"] = list(
-            itertools.islice(itertools.cycle(pattern), settings["num_hidden_layers"])
-        )
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.copy_(random_tensor(name, tensor.shape))
     folder = new_folder(family)
-    model.save_pretrained(folder)
+    WRITERS.get(family, pretrained.save)(folder, json.loads(settings))
     return folder

@@ -5,10 +5,14 @@ import re
 
 import torch
 
-from tests.checkpoints.files import derive, read, seeded
+from tests.checkpoints.files import derive, read
 from tests.checkpoints.formats import FORMATS, round_matrix
+from tests.checkpoints.tensors import seeded
 
-PROJECTION = re.compile(r"(?!.*vis).*\blayers\.\d+\..*((?<!eh)_proj(_with_mqa|_qkvz?|_z)?|\.w[123])\.weight")
+PROJECTION = re.compile(  # not routers or towers, nor the few that real checkpoints also leave alone
+    r"(?!.*(vis|eh_proj|weights_proj|_res_proj|conv1d)).*\blayers\.\d+\..*"
+    r"(_proj(_with_mqa|_qkvz?|_z)?|\.w[123k]|\.wq_b)\.weight"
+)
 FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 INPUT_FIRST = ("gpt_oss", "llama4", "qwen3_vl_moe")  # in their fused experts
 

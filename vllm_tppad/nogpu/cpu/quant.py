@@ -162,7 +162,7 @@ def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
 def linear_weight(layer: Any) -> torch.Tensor:
     """This rank's shard of a quantised linear layer, in float32."""
     parts = {name: parameter.data for name, parameter in layer.named_parameters(recurse=False)}
-    if getattr(layer, "processed_weight_dims", None) == (0, 1):  # quantised at load time, and transposed
+    if "weight" in parts and parts["weight"].stride(1) > 1:  # quantising at load time leaves it transposed
         parts["weight"] = parts["weight"].T
     columns = getattr(layer, "input_size_per_partition", layer.input_size)
     return dequantise(parts, layer.output_partition_sizes, columns, getattr(layer, "weight_block_size", None))
