@@ -1,13 +1,12 @@
 """Layout arithmetic and the family tables. Nothing here imports vLLM or torch."""
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from vllm_tppad.errors import Refused
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.formats import Format
-from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.model import Axis, Kind, Model
 
 VERSION = 1  # raise it with any change to who holds what: ranks compare it, and it keys compiled graphs
@@ -35,6 +34,11 @@ class Layout:
             return 1 if self.expert_parallel else self.tp * self.dp
         return 1 if kind == "shared" and self.expert_parallel and self.dp > 1 else self.tp
 
+    def head_spans(self, kind: Kind) -> list[list[HeadSpans]]:
+        """For each uneven axis of heads of this kind, every rank's heads in its first layer."""
+        splits = (axis.split for axis in self.uneven([kind]))
+        return [split.spans(self.tp, 0) for split in splits if isinstance(split, Heads)]
+
     def experts(self, width: int, refinable: bool = True) -> Columns:
         """An expert's columns. Data-parallel ranks exchange scales, so theirs keep whole blocks."""
         format: Format = self.model.format("experts")
@@ -50,13 +54,14 @@ class Layout:
         return [span.built for span in split.spans(ranks, turn)]
 
     def distinct_ranks(self) -> list[int]:
-        """Tensor-parallel ranks that between them have every set of shapes that any rank has."""
-        shapes: list[Counter[tuple[Axis, int]]] = [Counter() for _ in range(self.tp)]
+        """Ranks that between them have every set of layer shapes, with the fullest and the emptiest."""
+        shapes: list[set[tuple[Axis, int]]] = [set() for _ in range(self.tp)]
         for axis in self._rotating():
-            for turn in range(self.model.layers):
-                for counter, width in zip(shapes, self.widths(axis, turn), strict=False):
-                    counter[axis, width] += 1
-        return sorted({frozenset(shapes[rank].items()): rank for rank in reversed(range(self.tp))}.values())
+            for turn in range(min(self.model.layers, self.tp)):
+                for own, width in zip(shapes, self.widths(axis, turn), strict=False):
+                    own.add((axis, width))
+        first = {frozenset(shapes[rank]): rank for rank in reversed(range(self.tp))}
+        return sorted({*first.values(), self.tp - 1})
 
     def shapes_differ(self) -> bool:
         """Whether any layer is wider on one rank than on another."""

@@ -6,7 +6,18 @@ import importlib
 from vllm_tppad.patches.seams import Seams
 
 # Every uneven model needs the first kind. The second kind wraps code that only some models import.
-_CORE = ("build", "attention", "linear", "loading", "experts", "vocabulary", "kv_cache", "kv_pool", "peers")
+_CORE = (
+    "build",
+    "attention",
+    "linear",
+    "loading",
+    "experts",
+    "vocabulary",
+    "kv_cache",
+    "kv_pool",
+    "block_size",
+    "peers",
+)
 _OCCASIONAL = ("transformers_backend", "lora", "norms", "quirks")
 
 

@@ -12,7 +12,7 @@ from vllm_tppad.layout.formats import Quantisation
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.patches import checkpoint, features
 from vllm_tppad.patches.seams import Seams, logger
-from vllm_tppad.patches.stamp import KEY, Stamp, layout_of, model_configs
+from vllm_tppad.patches.stamp import KEY, Stamp, layout_of, layouts_of
 
 seams = Seams()
 
@@ -59,9 +59,7 @@ def decide(original: Callable[..., None], self: Any, parallel_config: Any) -> No
 @seams.wrap("vllm.config.vllm:VllmConfig.__post_init__")
 def check_engine(original: Callable[..., None], self: Any) -> None:
     original(self)
-    for config in model_configs(self):
-        layout = layout_of(config)
-        assert layout
+    for config, layout in layouts_of(self):
         features.check_engine(layout, self)
         # Autotuning is collective, and hangs when ranks with other shapes pick other kernels.
         if layout.shapes_differ():

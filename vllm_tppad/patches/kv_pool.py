@@ -5,20 +5,13 @@ largest, which would undo the rotation. Here the pool is cut into strips instead
 widest layer of any group, the second as wide as the second widest of any group, and so on.
 """
 
-import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from vllm_tppad.layout import families
-from vllm_tppad.layout.heads import Heads
-from vllm_tppad.patches.attention import Sizes, show_heads
-from vllm_tppad.patches.scope import HeadScope
 from vllm_tppad.patches.seams import Seams
-from vllm_tppad.patches.shown import shown
-from vllm_tppad.patches.stamp import layout_of, model_configs
+from vllm_tppad.patches.stamp import layouts_of
 
 seams = Seams()
 BUILDER = "vllm.v1.core.kv_cache_planning:DefaultKVCacheConfigBuilder"
@@ -43,7 +36,7 @@ def group(
 ) -> list[Any]:
     """Group the layers as if each had the most heads of its kind, then give them their own back."""
     paged = {name: config for name, config in layer_configs.items() if _paged(config.spec)}
-    if not model_configs(vllm_config) or len({config.spec.num_kv_heads for config in paged.values()}) < 2:
+    if not layouts_of(vllm_config) or len({config.spec.num_kv_heads for config in paged.values()}) < 2:
         return original(self, vllm_config, layer_configs)
     kinds = {
         name: (c.manager_cls, replace(c.spec, num_kv_heads=1, max_tp_shards=None))
@@ -65,7 +58,7 @@ def place(
     original: Callable[..., Any], self: Any, vllm_config: Any, kv_cache_groups: list[Any], num_blocks: int
 ) -> Any:
     specs = [spec for each in kv_cache_groups for spec in each.kv_cache_specs.values()]
-    overlaid = model_configs(vllm_config) and len(kv_cache_groups) > 1
+    overlaid = layouts_of(vllm_config) and len(kv_cache_groups) > 1
     mixed = overlaid and len({spec.page_size_bytes for spec in specs}) > 1
     if not (mixed and vllm_config.cache_config.get_resolved_kv_cache_layout().is_layer_compact):
         return original(self, vllm_config, kv_cache_groups, num_blocks)
@@ -111,25 +104,3 @@ def _padded_to_strips(groups: list[Any], specs: list[Any]) -> list[Any]:
 
 def _paged(spec: Any) -> bool:
     return hasattr(spec, "num_kv_heads")
-
-
-@seams.wrap("vllm.platforms.interface:Platform._align_hybrid_block_size", "vllm_config")
-def fit_states(original: Callable[..., None], cls: type, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-    """Make a block long enough that the widest rank's recurrent state fits the narrowest layer's page."""
-    with ExitStack() as stack:
-        for config in model_configs(vllm_config):
-            layout = layout_of(config)
-            assert layout
-            sizes = Sizes({"config": config.hf_text_config})
-            for axis in layout.uneven(["attention", "recurrent"]):
-                assert isinstance(axis.split, Heads)
-                by_rank = axis.split.spans(layout.tp, 0)
-                if axis.kind == "attention":
-                    arch = copy.copy(config.model_arch_config)
-                    arch.total_num_kv_heads = min(spans.kv.built for spans in by_rank) * layout.tp
-                    stack.enter_context(shown(config, {"model_arch_config": arch}))
-                elif config is vllm_config.model_config:
-                    block = next(block for keys, block in families.RECURRENT.items() if sizes(keys))
-                    scope = HeadScope(block, axis.split, {families.Q: 0}, by_rank, 0, resized=True)
-                    show_heads(stack, scope, sizes)
-        original(cls, vllm_config, *args, **kwargs)

@@ -11,7 +11,7 @@ import vllm_tppad
 from vllm_tppad import layout
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
-from vllm_tppad.patches.stamp import model_configs
+from vllm_tppad.patches.stamp import layouts_of
 
 seams = Seams()
 PATIENCE = timedelta(seconds=60)  # the ranks have just met to form their groups
@@ -23,7 +23,7 @@ def compare_versions(original: Callable[..., None], self: Any) -> None:
 
     original(self)
     elastic = self.vllm_config.parallel_config.enable_elastic_ep  # its ranks start at different times
-    if not model_configs(self.vllm_config) or elastic or distributed.get_backend() == "fake":
+    if not layouts_of(self.vllm_config) or elastic or distributed.get_backend() == "fake":
         return
     store = distributed.distributed_c10d._get_default_store()
     store.set(f"tppad/{distributed.get_rank()}", str(layout.VERSION))

@@ -48,7 +48,7 @@ def layout_of(model_config: Any) -> Layout | None:
     return stamp.layout if isinstance(stamp, Stamp) else None
 
 
-def model_configs(vllm_config: Any) -> list[Any]:
-    """Those of an engine's models, the target and its draft, that have a layout."""
+def layouts_of(vllm_config: Any) -> list[tuple[Any, Layout]]:
+    """The `ModelConfig` and the layout of an engine's target and of its draft, where they have one."""
     draft = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
-    return [config for config in (vllm_config.model_config, draft) if layout_of(config)]
+    return [(config, layout) for config in (vllm_config.model_config, draft) if (layout := layout_of(config))]

@@ -10,9 +10,11 @@ from vllm_tppad.layout import families
 from vllm_tppad.patches import accounting, attention
 from vllm_tppad.patches.scope import building
 from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patches.shown import shown
 
 seams = Seams()
-BASE = "vllm.model_executor.models.transformers.base:Base"
+BACKEND = "vllm.model_executor.models.transformers"
+BASE = f"{BACKEND}.base:Base"
 
 
 @seams.wrap(f"{BASE}.recursive_replace", "root", "prefix")
@@ -30,6 +32,13 @@ def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str)
                 block = families.MLA if sizes(("kv_lora_rank",)) else families.TRANSFORMERS
                 build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
     original(self, root, prefix)
+
+
+@seams.wrap(f"{BACKEND}.fusers.glu:GLUFuser.validate", "vllm_config")
+def fuse_any_width(original: Callable[..., bool], self: Any, module: Any, vllm_config: Any) -> bool:
+    """vLLM leaves gate and up unfused if TP does not divide them, and then a shared expert is not split."""
+    with shown(vllm_config.parallel_config, {"tensor_parallel_size": 1} if building.get() else {}):
+        return original(self, module, vllm_config)
 
 
 @seams.wrap(f"{BASE}._create_attention_instances", "prefix")
