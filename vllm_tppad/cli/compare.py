@@ -48,7 +48,8 @@ def judge(reference: Run, other: Run, tolerance: float | None = None) -> tuple[b
     tolerance = NOISE_MULTIPLE * reference.noise if tolerance is None else tolerance
     return fmean(fixed) <= tolerance < float("inf"), (
         f"Difference in the log-probabilities of {len(fixed)} fixed tokens: largest {max(fixed):.2g}, "
-        f"mean {fmean(fixed):.2g}.\nRounding alone gives a mean of {reference.noise:.2g} (tolerance {tolerance:.2g})."
+        f"mean {fmean(fixed):.2g}.\n"
+        f"Rounding alone gives a mean of {reference.noise:.2g} (tolerance {tolerance:.2g})."
     )
 
 

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from tests.test_nogpu import LLAMA_70B, saved
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return saved(tmp_path, LLAMA_70B | {"num_hidden_layers": 6, "max_position_embeddings": 2**24})
+
+
+def test_an_uneven_size_will_start(command, llama):
+    ran = command("check", llama, "-tp", 3, "--max-model-len", "8k", "--port", 9000)
+    assert ran.code == 0
+    assert "will start at TP 3 on H100" in ran.out and "does not divide" in ran.out
+    assert "FLASH_ATTN" in ran.out and "may take 8,000" in ran.out
+
+
+def test_every_stage_is_built(command, llama):
+    ran = command("check", llama, "--tensor_parallel_size=2", "-pp", 2, "--max-model-len", "auto")
+    assert "will start at TP 2 x PP 2" in ran.out and "lays nothing out" in ran.out
+    assert [line.split()[0] for line in ran.out.splitlines() if line.rstrip().endswith(" -")] == ["0", "2"]
+
+
+def test_a_context_that_does_not_fit_gets_vllms_error(command, llama):
+    ran = command("check", llama, "-tp", 2)
+    assert ran.code == 1 and "estimated maximum model length" in ran.error
+
+
+def test_weights_that_do_not_fit(command, tmp_path):
+    ran = command("check", saved(tmp_path, LLAMA_70B))
+    assert ran.code == 1 and "131.42 GiB of weights" in ran.error and "79.65 GiB" in ran.error
+
+
+def test_the_plugins_refusal_is_reported(command, llama):
+    ran = command("check", llama, "-tp", 3, "--load-format", "sharded_state")
+    assert ran.code == 1 and "--tensor-parallel-size 4" in ran.error
+
+
+def test_a_flag_that_vllm_does_not_know(command, llama):
+    ran = command("check", llama, "--max-modle-len", 5)
+    assert ran.code == 2 and "--max-modle-len" in ran.error
+
+
+def test_remote_code_is_not_run_unless_trusted(command, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    ran = command("check", saved(tmp_path, {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert ran.code == 1 and "trust" in ran.error
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_saved_under_another_name_and_encoding(command, tmp_path):
+    file = tmp_path / "my model (1).json"
+    file.write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 2}), "utf-16")
+    assert command("check", file, "--gpu", " h 100").code == 0

@@ -1,0 +1,84 @@
+"""Input that is refused before vLLM is imported."""
+
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        ("check . -tp 0", "from 1 to 1024, not 0"),
+        ("verify . -tp 1025", "from 1 to 1024, not 1025"),
+        ("check . -tp three", "integer"),
+        ("verify .", "Missing option '-tp'"),
+        ("verify . -tp 1", "nothing to compare"),
+        ("check . --gpu H1000", "Unknown GPU 'H1000'"),
+        ("check .", "no config.json in"),
+        ("check ./absent", "no file or folder absent"),
+        ("check a/b/c", "not a file, a folder or a hub id"),
+        ("check --enforce-eager .", "model comes before"),
+    ],
+)
+def test_wrong_arguments(command, monkeypatch, tmp_path, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    ran = command(*arguments.split())
+    assert ran.code == 2 and cause in ran.error
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ('{"model_type": "llama",', "line 1 column 24"),
+        ("[]", "no model_type"),
+        ("\ufeff{}", "BOM"),
+        ("", "not valid"),
+    ],
+)
+def test_a_broken_config(command, tmp_path, content, cause):
+    (tmp_path / "config.json").write_text(content, "utf-8")
+    ran = command("check", tmp_path)
+    assert ran.code == 2 and cause in ran.error
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Fails as the hub does, with the error that the repository is named after."""
+
+    def do_HEAD(self):
+        self.send_response(403 if "Gated" in self.path else 404)
+        self.send_header("X-Error-Code", self.path.split("/")[2])
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize(
+    "error, cause",
+    [("GatedRepo", "is gated"), ("RepoNotFound", "no model on the hub"), ("EntryNotFound", "no config.json")],
+)
+def test_the_hubs_errors(tmp_path, error, cause):
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        ended = python(f"raise SystemExit(main(['check', 'owner/{error}', '--gpu', 'H100']))", env)
+        hub.shutdown()
+    assert ended.returncode == 2
+    assert ended.stderr.count("\n") == 1 and cause in ended.stderr
+
+
+def test_help_imports_nothing_slow():
+    ended = python("main(['--help']); print({'vllm', 'torch', 'rich', 'huggingface_hub'} & set(sys.modules))")
+    assert "verify" in ended.stdout and ended.stdout.endswith("set()\n")
+
+
+def python(code, env=None):
+    command = [sys.executable, "-c", f"import sys; from vllm_tppad.cli import main; {code}"]
+    return subprocess.run(command, env=env, capture_output=True, text=True)

@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints import tiny
+from tests.cli.shift import shift_columns, shift_heads
+from tests.test_nogpu import LLAMA_70B, saved
+from vllm_tppad.cli import compare, footprint
+from vllm_tppad.cli.checkpoint import first_layers
+from vllm_tppad.cli.common import Failure
+
+
+def test_an_uneven_size_matches(command):
+    ran = command("verify", tiny("llama"), "-tp", 3)
+    assert ran.code == 0
+    assert "float32 on CPU ranks" in ran.out and "does not divide" in ran.out and "The same greedy" in ran.out
+    rows = [line.split()[:2] for line in ran.out.splitlines() if "MiB  " in line and "Rank" not in line]
+    assert rows == [["1", "0"], ["3", "0"], ["3", "1"], ["3", "2"]]
+
+
+def test_low_precision_matches_within_its_rounding_noise(command):
+    ran = command("verify", tiny("llama"), "-tp", 3, "--against-tp", 2, "--dtype", "bfloat16")
+    assert ran.code == 0 and "Rounding alone" in ran.out and "TP 3 matches TP 2" in ran.out
+
+
+@pytest.mark.parametrize(
+    "shift, dtype", [(shift_columns, "float32"), (shift_columns, "bfloat16"), (shift_heads, "bfloat16")]
+)
+def test_a_span_shifted_by_one_unit_is_a_mismatch(command, monkeypatch, shift, dtype):
+    def run_shifted(*args):
+        shift()
+        return compare.run(*args)  # the rank's own, which is not patched
+
+    monkeypatch.setattr(compare, "run", run_shifted)
+    ran = command("verify", tiny("llama"), "-tp", 3, "--dtype", dtype)
+    assert ran.code == 1 and "Mismatch" in ran.error
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mixtral"])
+def test_the_first_layers_run_and_the_checkpoint_is_unchanged(command, family):
+    folder = Path(tiny(family))
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    ran = command("verify", folder, "-tp", 2, "--layers", 2)
+    assert ran.code == 0 and "the first 2 layers" in ran.out
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_per_layer_settings_are_cut_with_the_layers():
+    text = {"num_hidden_layers": 3, "layer_types": ["a", "b", "c"], "hybrid_pattern": "M*-", "eos": [1, 2, 3]}
+    cut = {"num_hidden_layers": 2, "layer_types": ["a", "b"], "hybrid_pattern": "M*", "eos": [1, 2, 3]}
+    assert first_layers({"text_config": text}, 2) == {"text_config": cut}
+    with pytest.raises(Failure, match="more than the model's 3"):
+        first_layers(text, 4)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_before_its_weights_are_needed(command, tmp_path):
+    ran = command("verify", saved(tmp_path, LLAMA_70B | {"intermediate_size": 2**22}), "-tp", 3)
+    assert ran.code == 2 and "Too large for this machine" in ran.error and "--layers" in ran.error
+
+
+def test_a_model_too_large_for_one_gpu_fits_against_two():
+    needs = footprint.Footprint("bfloat16", None, weights=131 << 30, host_memory=0)
+    needs.require_gpus(2, 80 << 30)
+    with pytest.raises(Failure, match="--against-tp"):
+        needs.require_gpus(1, 80 << 30)
+
+
+def test_a_config_without_weights(command, tmp_path):
+    ran = command(
+        "verify",
+        saved(tmp_path, LLAMA_70B | {"vocab_size": 256, "intermediate_size": 256}),
+        "-tp",
+        2,
+        "--layers",
+        1,
+    )
+    assert ran.code == 2 and "needs its weights" in ran.error
