@@ -1,11 +1,13 @@
-"""Kimi-Linear and Kimi-K3's language model, under the names that vLLM's loaders read."""
+"""Kimi-Linear, K2.5 and K3, under the names that vLLM's loaders read. The towers come with no processor."""
 
 # ruff: noqa: C408
 
+import re
 from types import SimpleNamespace
 
-from tests.checkpoints.files import write
-from tests.checkpoints.tensors import random_tensors, under
+from tests.checkpoints import families, pretrained
+from tests.checkpoints.files import read, write
+from tests.checkpoints.tensors import linear, random_tensors, under
 
 KDA = dict(kda_layers=[1, 3], full_attn_layers=[2, 4], num_heads=16, head_dim=128, short_conv_kernel_size=4)
 LINEAR = dict(
@@ -48,9 +50,65 @@ FAMILIES = {
         latent_moe_use_norm=True,
     ),
 }
+TOWER = dict(
+    vt_num_hidden_layers=2,
+    vt_hidden_size=128,
+    vt_num_attention_heads=4,
+    vt_intermediate_size=448,
+    mm_hidden_size=128,
+    text_hidden_size=256,
+    patch_size=14,
+    init_pos_emb_height=4,
+    init_pos_emb_width=4,
+)
+FAMILIES |= {
+    "kimi_k3_vl": dict(FAMILIES["kimi_k3"], vision_config=dict(TOWER, qkv_hidden_size=256)),
+    "kimi_k25": dict(families.FAMILIES["deepseek_v3"], model_type="deepseek_v3", vision_config=TOWER),
+}
 
 
 def save(folder, settings):
+    vision, k3 = settings.pop("vision_config", None), settings["model_type"] == "kimi_linear"
+    (save_linear if k3 else pretrained.save)(folder, settings)
+    if vision:
+        text, tensors = read(folder)
+        plain = {re.sub("^(vt|init)_", "", key): value for key, value in vision.items()}  # as K2.5 reads them
+        config = dict(
+            architectures=["KimiK3ForConditionalGeneration" if k3 else "KimiK25ForConditionalGeneration"],
+            model_type="kimi_k3" if k3 else "kimi_k25",
+            dtype=text["dtype"],
+            media_placeholder_token_id=441,
+            text_config=text,
+            vision_config=vision if k3 else plain,
+        )
+        shapes = tower(SimpleNamespace(**vision), text["hidden_size"], k3)
+        write(folder, config, under("language_model", tensors) | random_tensors(shapes))
+
+
+def tower(v, hidden, k3):
+    width, heads = v.vt_hidden_size, getattr(v, "qkv_hidden_size", v.vt_hidden_size)
+
+    def norm(name, size=width):
+        return {f"{name}.weight": (size,), f"{name}.bias": (size,)}
+
+    layer = norm("norm0") | linear("wqkv", 3 * heads, width) | linear("wo", width, heads) | norm("norm1")
+    layer |= linear("mlp.fc0", v.vt_intermediate_size, width) | linear(
+        "mlp.fc1", width, v.vt_intermediate_size
+    )
+    shapes = norm("encoder.final_layernorm") | {
+        "patch_embed.proj.weight": (width, 3, v.patch_size, v.patch_size),
+        "patch_embed.proj.bias": (width,),
+        "patch_embed.pos_emb.weight": (v.init_pos_emb_height, v.init_pos_emb_width, width),
+    }
+    for index in range(v.vt_num_hidden_layers):
+        shapes |= under(f"encoder.blocks.{index}", layer)
+    projector = linear("proj.0", 4 * width, 4 * width) | linear("proj.2", hidden, 4 * width)
+    projector |= norm("post_norm", hidden) if k3 else norm("pre_norm")
+    shapes = under("vision_tower", shapes) | under("mm_projector", projector)
+    return {name: shape for name, shape in shapes.items() if not (k3 and name.endswith("bias"))}
+
+
+def save_linear(folder, settings):
     c = SimpleNamespace(**settings)
     hidden = c.hidden_size
 

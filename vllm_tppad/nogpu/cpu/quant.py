@@ -38,6 +38,11 @@ def _allow_8_bit_gptq(original: Callable[..., Any], *args: Any) -> list[Any]:
     return [*original(*args), scalar_types.uint8b128]
 
 
+@seams.wrap(f"{LAYERS}.quantization.auto_awq:AutoAWQConfig.get_min_capability")
+def _allow_awq_in_split_groups(original: Callable[..., Any], config: type) -> int:
+    return -1  # what `MoeWNA16Config` takes a CPU's capability to be
+
+
 # vLLM can build a quantised layer with no kernel, for a checkpoint that it only means to dequantise.
 
 
