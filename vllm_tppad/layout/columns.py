@@ -8,7 +8,7 @@ from vllm_tppad.layout.formats import PLAIN, SMALLEST_REFINED_BLOCK, Format
 from vllm_tppad.layout.spans import Span, deal, rotation
 
 TOLERANCE = 1.03  # what a coarser unit may cost over an even split
-_PLAIN_UNITS = (128, 64, 32, 16, 8)  # a GEMM off multiples of 8 loses its tensor cores
+_PLAIN_UNITS = (128, 64, 32, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Columns:
     def unit(self, ranks: int) -> int:
         """Quantised: the kernel's tile, unless it costs memory. Plain: the largest that costs no time."""
         if self.format.tile is None:
-            units = [math.gcd(unit, self.total) for unit in _PLAIN_UNITS]
+            units = [math.gcd(unit, self.total) for unit in _PLAIN_UNITS if unit >= self.format.least]
             widest = {unit: deal(self.total, unit, ranks)[0].built for unit in units}
             return next((u for u in units if widest[u] * ranks <= TOLERANCE * self.total), units[-1])
         unit, finest = self.format.tile, math.lcm(self._smallest_block, 16)

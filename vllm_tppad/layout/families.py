@@ -62,7 +62,8 @@ def _sharing(block: int, size: int) -> int:
 
 ATTENTION = Block(linears={"k_proj": ((KV,),), "v_proj": ((KV,),)}, audited=False)
 AUDITED = replace(ATTENTION, audited=True)
-TRANSFORMERS = replace(ATTENTION, norms={"q_norm": Q, "k_norm": KV})
+UNREPEATED = replace(ATTENTION, stock_repeats="none")  # stock fails on more ranks than KV heads
+QK_NORMS = {"q_norm": Q, "k_norm": KV}
 MLA = Block(
     kv=(),
     width=("v_head_dim",),
@@ -123,7 +124,8 @@ BLOCKS: dict[str, Block | None] = {
     "BloomAttention": replace(AUDITED, slopes="_get_alibi_slopes"),
     "CohereAttention": replace(AUDITED, parameters={"q_norm.weight": (Q,), "k_norm.weight": (KV,)}),
     "Gemma4Attention": AUDITED,
-    "MiniMaxM2Attention": replace(AUDITED, norms=TRANSFORMERS.norms),
+    "MiniMaxM2Attention": replace(AUDITED, norms=QK_NORMS),
+    "OAIAttention": UNREPEATED,
     "Qwen2_5_VisionAttention": AUDITED,
     "DeepseekV2Attention": MLA,
     "DeepseekV2MLAAttention": MLA,
@@ -138,6 +140,9 @@ BLOCKS: dict[str, Block | None] = {
     "InternParallelAttention": None,
     "MoonViTEncoderLayer": None,
 }
+
+# The same, by model type, where it changes whether stock vLLM runs the model.
+ATTENTION_OF = {"gpt_oss": UNREPEATED, **dict.fromkeys(("olmo2", "olmo3", "olmoe"), UNREPEATED)}
 
 # Classes whose constructor asserts that TP divides a config's key, although nothing in it needs that.
 NEEDLESS_CHECKS = {"MLPBlock": "intermediate_size", "KimiLinearModel": "num_attention_heads"}

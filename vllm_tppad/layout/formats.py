@@ -18,6 +18,7 @@ class Format:
     columns: int = 1
     tile: int | None = None  # the multiple that the fast kernels want; None if unquantised
     refined_by: str | None = None  # the slower kernel that takes experts cut inside a block, if any
+    least: int = 8  # the smallest unquantised unit: a GEMM off multiples of 8 loses its tensor cores
 
     @property
     def block(self) -> int:
@@ -25,6 +26,8 @@ class Format:
 
 
 PLAIN = Format()
+PLAIN_EXPERTS = Format(least=32)  # the MoE kernels pad each rank's width to this
+PLAIN_EXPERTS_SM100 = Format(tile=128)  # and to this on a B200
 _INT4 = Format(8, 8, 128, refined_by="Triton WNA16")
 _FP8, _NVFP4, _MXFP4, _MXFP8 = Format(1, 1, 128), Format(1, 16, 128), Format(1, 32, 128), Format(1, 32, 256)
 
@@ -50,7 +53,7 @@ class Quantisation:
 
     method: str | None = None
     linears: Format = PLAIN
-    experts: Format = PLAIN
+    experts: Format = PLAIN_EXPERTS
     ignored: tuple[str, ...] = ()
 
     @classmethod

@@ -82,22 +82,24 @@ def read(
     return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats)
 
 
-def attention_block(config: Mapping[str, Any]) -> Block:
-    if config.get("o_groups"):
+def attention_block(get: Lookup) -> Block:
+    if get(("o_groups",)):
         return families.GROUPED_MLA
-    return families.MLA if config.get("kv_lora_rank") else families.ATTENTION
+    if get(("kv_lora_rank",)):
+        return families.MLA
+    return families.ATTENTION_OF.get(get(("model_type",)), families.ATTENTION)
 
 
 def _attention(
     config: Mapping[str, Any], sizes: Iterable[tuple[int, int, int]], format: Format
 ) -> list[Axis]:
-    block = attention_block(config)
+    block = attention_block(lookup_in(config))
     return [_heads("attention", block, attention_heads(config, each, format)) for each in sizes if each[0]]
 
 
 def attention_heads(config: Mapping[str, Any], sizes: tuple[int, int, int], format: Format) -> Heads:
     layer = dict(zip(("num_heads", "num_kv_heads", "head_dim"), sizes, strict=True))
-    return attention_block(config).heads(lookup_in({**config, **layer}), format)
+    return attention_block(lookup_in(config)).heads(lookup_in({**config, **layer}), format)
 
 
 def _heads(kind: Kind, block: Block, heads: Heads) -> Axis:

@@ -13,6 +13,13 @@ from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import norms, tensors
 from vllm_tppad.patches.scope import Build, HeadScope
 
+# A quantisation method may convert a tensor first, but then passes it on to the linear's loader.
+_FORWARDING = (
+    "vllm.model_executor.layers.linear",
+    "vllm.model_executor.layers.quantization.",
+    "vllm.models.kimi_k3.",
+)
+
 
 def settle(build: Build, scope: HeadScope, module: nn.Module, prefix: str) -> None:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -47,7 +54,7 @@ def settle(build: Build, scope: HeadScope, module: nn.Module, prefix: str) -> No
 def _loaded_by(linear: nn.Module, parameter: nn.Parameter) -> bool:
     """Whether a linear's parameter comes through the linear's own loader, if that has to cut it."""
     loader = inspect.unwrap(getattr(parameter, "weight_loader", linear.weight_loader))
-    return not getattr(linear, "tppad", None) or loader.__name__ in ("weight_loader", "weight_loader_v2")
+    return not getattr(linear, "tppad", None) or getattr(loader, "__module__", "").startswith(_FORWARDING)
 
 
 def _whole(scope: HeadScope, parameter: nn.Parameter) -> bool:

@@ -114,6 +114,8 @@ def construct(block: Block, original: Callable[..., None], self: Any, *args: Any
     if vars(self).get("hidden_size") in scope.hidden:
         self.hidden_size = scope.hidden[self.hidden_size]
     accounting.settle(build, scope, self, prefix)
+    scope.hidden.clear()
+    build.by_prefix[prefix] = scope  # EAGLE-3 replaces a projection afterwards
 
 
 @seams.wrap("vllm.model_executor.layers.attention.attention:Attention.__init__", "num_heads", "alibi_slopes")

@@ -67,7 +67,9 @@ def _classes(model_class: type) -> Iterator[type]:
 
 
 def _block(cls: type) -> families.Block | None:
-    derived = families.ATTENTION if "QKVParallelLinear" in attention.names_in(cls) else None
+    names = attention.names_in(cls)
+    attends = any(name == "attn" or name.endswith("Attention") for name in names)
+    derived = families.ATTENTION if attends and "QKVParallelLinear" in names else None
     return families.BLOCKS.get(cls.__name__, derived)
 
 
@@ -80,7 +82,7 @@ def _skip_check(key: str, original: Callable[..., None], self: Any, *args: Any, 
     vllm_config = arguments(original, self, *args, **kwargs).arguments.get("vllm_config")
     if not (building.get() and vllm_config):
         return original(self, *args, **kwargs)
-    config = vllm_config.model_config.hf_config.get_text_config()
+    config = vllm_config.model_config.hf_text_config
     with shown(config, {key: _Divisible(getattr(config, key))}):
         original(self, *args, **kwargs)
 

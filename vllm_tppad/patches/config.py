@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_tppad import patches
-from vllm_tppad.layout import Layout, families, model
+from vllm_tppad.layout import Layout, model
 from vllm_tppad.layout.columns import Columns
-from vllm_tppad.layout.formats import Quantisation
+from vllm_tppad.layout.formats import PLAIN_EXPERTS_SM100, Quantisation
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.patches import checkpoint, features
 from vllm_tppad.patches.seams import Seams, logger
@@ -19,16 +19,21 @@ seams = Seams()
 
 def describe(model_config: Any) -> model.Model:
     """The real sizes of a `ModelConfig`'s model, whether or not it has a layout."""
+    from vllm.platforms import current_platform
+
     arch = _real_architecture(model_config)
     text, towers = model_config.hf_text_config.to_dict(), model_config.multimodal_config
     vision = getattr(model_config.hf_config, "vision_config", None)
     split_tower = hasattr(vision, "to_dict") and towers and towers.mm_encoder_tp_mode != "data"
     quantised = arch.quantization_config
     fp4_experts = bool(quantised) and (text.get("expert_dtype") or quantised.get("expert_dtype")) == "fp4"
+    quantisation = Quantisation.read(model_config.quantization, quantised, fp4_experts)
+    if not quantisation.method and model_config.is_moe and current_platform.is_device_capability_family(100):
+        quantisation = replace(quantisation, experts=PLAIN_EXPERTS_SM100)
     described = model.read(
         text,
         dict.fromkeys(_head_counts(layer) for layer in _layers(arch)),
-        Quantisation.read(model_config.quantization, quantised, fp4_experts),
+        quantisation,
         vision.to_dict() if split_tower else None,
     )
     if model_config.runner_type != "draft":
@@ -96,6 +101,6 @@ def _widest_architecture(model_config: Any, layout: Layout) -> Any:
         heads: Heads = model.attention_heads(text, _head_counts(layer), layout.model.format("attention"))
         widest = heads.spans(layout.tp, 0)[0]
         layer.total_num_attention_heads = widest.query.built * layout.tp
-        if model.attention_block(text) is families.ATTENTION:  # a latent cache has no heads to split
+        if not model_config.use_mla:  # a latent cache has no heads to split
             layer.total_num_kv_heads = widest.kv.built * layout.tp
     return type(arch).from_layers(layers) if arch.per_layer_overrides else layers[0]

@@ -16,7 +16,12 @@ from vllm_tppad.patches.shown import shown
 
 seams = Seams()
 MOE = "vllm.model_executor.layers.fused_moe"
-_KNOWN_LOADERS = ("RoutedExperts.weight_loader", "GptOssRoutedExperts.weight_loader", "MoeWNA16Method.")
+_KNOWN_LOADERS = (
+    "RoutedExperts.weight_loader",
+    "GptOssRoutedExperts.weight_loader",
+    "MoeWNA16Method.",
+    "Mxfp4MoEMethod.",
+)
 
 
 def span_of(layer: Any) -> Span | None:

@@ -59,8 +59,9 @@ def resize_qkv(build: Build, layer: Any, given: Given) -> Cut | None:
     queries, keys = scope.span(Q).scaled(query // scope.seen(Q)), scope.span(KV)  # a gate doubles them
     given["hidden_size"] = scope.hidden.get(given["hidden_size"], given["hidden_size"])
     given["total_num_heads"], given["total_num_kv_heads"] = queries.built * tp, keys.built * tp
-    outputs = scope.span(Q).scaled(value)
-    build.open[outputs.total] = prefix, outputs
+    if build.inside:  # BERT keeps the output projection in another class
+        outputs = scope.span(Q).scaled(value)
+        build.open[outputs.total] = prefix, outputs
     return Cut((queries.scaled(head), keys.scaled(head), keys.scaled(value)), "output_dim")
 
 

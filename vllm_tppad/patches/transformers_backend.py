@@ -4,9 +4,11 @@ Their attention infers its head count from the tensors, so only the replacements
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from vllm_tppad.layout import families
+from vllm_tppad.layout.model import attention_block
 from vllm_tppad.patches import accounting, attention
 from vllm_tppad.patches.scope import building
 from vllm_tppad.patches.seams import Seams
@@ -29,7 +31,7 @@ def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str)
                 sizes = attention.Sizes(
                     {"config": module.config, "head_dim": getattr(module, "head_dim", None)}
                 )
-                block = families.MLA if sizes(("kv_lora_rank",)) else families.TRANSFORMERS
+                block = replace(attention_block(sizes), norms=families.QK_NORMS)
                 build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
     original(self, root, prefix)
 
@@ -45,7 +47,7 @@ def fuse_any_width(original: Callable[..., bool], self: Any, module: Any, vllm_c
 def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> None:
     if not (build := building.get()):
         return original(self, prefix)
-    scopes = {name: scope for name, scope in build.by_prefix.items() if not scope.even}
+    scopes = {name: scope for name, scope in build.by_prefix.items() if not (scope.even or scope.resized)}
     for name, scope in scopes.items():
         if (sinks := getattr(self.get_submodule(name), "sinks", None)) is not None:
             sinks.data = sinks.new_empty(scope.span(families.Q).built)
@@ -53,4 +55,4 @@ def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> 
     original(self, prefix)
     for name, scope in scopes.items():
         accounting.settle(build, scope, self.get_submodule(name), name)
-    build.by_prefix.clear()
+    build.by_prefix.clear()  # settled

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
+from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
 
 ASSUME_EQUAL_COUNTS = {
@@ -46,3 +47,18 @@ def is_supported_config(
     )
     logger.info_once("Passing over the MoE kernel %s: %s.", cls.__name__, reason)
     return False, reason
+
+
+@seams.wrap("vllm.lora.layers.fused_moe:FusedMoEWithLoRA.set_lora", "lora_b")
+@seams.wrap("vllm.lora.layers.fused_moe:FusedMoE3DWithLoRA.set_lora", "lora_b")
+def refuse_expert_adapters(
+    original: Callable[..., None], self: Any, index: int, lora_a: Any, lora_b: Any
+) -> None:
+    """vLLM picks an adapter's experts by the same wrong rule. Adapters of other layers are unaffected."""
+    experts, ranks = self.moe_config.num_experts, self.moe_config.ep_size
+    if experts % ranks and any(matrix is not None and matrix.any() for matrix in lora_b):
+        raise Refused(
+            f"This adapter changes routed experts, and {ranks} expert-parallel ranks do not divide {experts} "
+            "experts. Drop --enable-expert-parallel, or use a rank count that divides them."
+        )
+    original(self, index, lora_a, lora_b)
