@@ -183,6 +183,24 @@ def test_two_ranks_agree_with_one(cpu, one_rank, options):
     assert result.kv_tokens == 2 * one_rank.kv_tokens
 
 
+def test_sampling_with_a_temperature_keeps_to_the_top_tokens(cpu):
+    def ranks_of_sampled_tokens(folder):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(
+            top_k=3, top_p=0.99, seed=0, max_tokens=12, logprobs=0, ignore_eos=True, detokenize=False
+        )
+        (request,) = engine.start(folder, skip_tokenizer_init=True).generate(
+            {"prompt_token_ids": [5, 6]}, sampling
+        )
+        completion = request.outputs[0]
+        return {
+            step[token].rank for token, step in zip(completion.token_ids, completion.logprobs, strict=True)
+        }
+
+    assert cpu.run(ranks_of_sampled_tokens, 1, tiny("llama")) == [{1, 2, 3}]
+
+
 def test_other_tokens_or_a_nan_are_an_infinite_difference(one_rank):
     nan = [[math.nan] * len(row) for row in one_rank.logprobs]
     assert engine.difference(one_rank, one_rank) == 0

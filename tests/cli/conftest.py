@@ -15,6 +15,7 @@ def command(launcher, monkeypatch, capsys):
     monkeypatch.setattr(cli.common, "local_gpus", list)
 
     def run(*arguments):
+        capsys.readouterr()
         code = cli.main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         errors = [line for line in err.splitlines() if not line.endswith("...")]  # not progress

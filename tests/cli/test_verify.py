@@ -1,6 +1,9 @@
+import json
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 
 from tests.checkpoints import tiny
 from tests.cli.shift import shift_columns, shift_heads
@@ -43,6 +46,18 @@ def test_the_first_layers_run_and_the_checkpoint_is_unchanged(command, family):
     ran = command("verify", folder, "-tp", 2, "--layers", 2)
     assert ran.code == 0 and "the first 2 layers" in ran.out
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_the_first_layers_need_only_their_own_files(command, tmp_path):
+    shutil.copy(f"{tiny('qwen3')}/config.json", tmp_path)
+    with safe_open(
+        shutil.copy(f"{tiny('qwen3')}/model.safetensors", tmp_path / "a.safetensors"), "np"
+    ) as tensors:
+        names = tensors.keys()
+    files = {name: "absent.safetensors" if ".layers.3." in name else "a.safetensors" for name in names}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert command("verify", tmp_path, "-tp", 3, "--layers", 3).code == 0
+    assert "absent.safetensors is missing" in command("verify", tmp_path, "-tp", 3).error
 
 
 def test_per_layer_settings_are_cut_with_the_layers():

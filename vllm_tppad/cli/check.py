@@ -60,7 +60,9 @@ def check(
     """
     from vllm_tppad.nogpu.dry import build
 
-    gpu = gpus.find(gpu_name if gpu_name is not None else (common.local_gpus() or [(DEFAULT_GPU,)])[0][0])
+    if gpu_name is None:
+        gpu_name = next((name for name, _ in common.local_gpus()), DEFAULT_GPU)
+    gpu = gpus.find(gpu_name)
     with (
         models.resolve(name, revision) as model,
         common.launch(gpu.name, verbose) as dry,

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,7 +31,8 @@ def verify(
         int | None, typer.Option(min=1, metavar="N", help="Fetch and run only the first N layers.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="By default float32 on CPU ranks, the model's own on GPUs.")
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(case_sensitive=False, help="By default float32 on CPU ranks, the model's own on GPUs."),
     ] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="By default 1e-4 in float32, else twice the rounding noise.")
@@ -57,7 +58,7 @@ def verify(
     on_gpus = len(found) >= max(sizes)
     options: dict[str, Any] = {
         **engine.DEFAULTS,
-        "dtype": (dtype or ("auto" if on_gpus else "float32")).strip().lower(),
+        "dtype": dtype or ("auto" if on_gpus else "float32"),
         "block_size": None if on_gpus else engine.DEFAULTS["block_size"],
         "trust_remote_code": trust_remote_code,
         "language_model_only": True,

@@ -1,9 +1,10 @@
-"""Torch in place of the sampler's kernels over the vocabulary, which are slow in Triton's interpreter."""
+"""Torch in place of the sampler's kernels that are compiled, or slow in Triton's interpreter."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob, sampler
 
 
@@ -11,6 +12,7 @@ def install() -> None:
     logprob._topk_log_softmax_kernel = _AnyGrid(log_softmax)
     logprob._ranks_kernel = _AnyGrid(count_ranks)
     sampler.gumbel_sample = sample
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
 
 class _AnyGrid:
