@@ -1,0 +1,30 @@
+"""Make one world of the ranks that the same command starts on several machines."""
+
+import os
+from dataclasses import dataclass
+
+_LOCAL = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")  # the launcher pins these to the loopback interface
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    node_rank: int
+    address: str
+    port: int
+
+    def environment(self, devices: int, turn: int) -> dict[str, str]:
+        """For the launcher. Each engine meets on a port of its own, since a node may be ahead of another."""
+        if self.nodes == 1:
+            return {}
+        world = {"WORLD_SIZE": devices, "MASTER_ADDR": self.address, "MASTER_PORT": self.port + turn}
+        return {name: str(value) for name, value in world.items()} | {
+            name: os.environ.get(name, "") for name in _LOCAL
+        }
+
+    def join(self, devices: int) -> None:
+        """In a launcher's process, which has its rank on this machine."""
+        os.environ["RANK"] = str(self.node_rank * devices // self.nodes + int(os.environ["LOCAL_RANK"]))
+        for name in _LOCAL:
+            if not os.environ[name]:
+                del os.environ[name]

@@ -1,0 +1,41 @@
+"""The sizes to which a model must be padded with zeros for stock vLLM to split it."""
+
+from harness.sizes import Config
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.model import VOCABULARY_MULTIPLE
+
+_HEADS = {"num_attention_heads": "num_key_value_heads", "linear_num_value_heads": "linear_num_key_heads"}
+_WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+
+
+def padded_sizes(config: Config, tp: int) -> Config:
+    """The config's keys that change."""
+    sizes = {key: padded_width(config[key], tp) for key in _WIDTHS if config.get(key)}
+    for query, kv in _HEADS.items():
+        if query in config:
+            sizes[query], sizes[kv] = _padded_heads(config[query], config.get(kv) or config[query], tp)
+    if _round_up(config["vocab_size"], VOCABULARY_MULTIPLE) % tp:
+        sizes["vocab_size"] = _round_up(config["vocab_size"], VOCABULARY_MULTIPLE * tp)
+    changed = {key: size for key, size in sizes.items() if size != config.get(key)}
+    return changed and changed | {"head_dim": head_size(config)}
+
+
+def padded_width(width: int, tp: int) -> int:
+    """Aligned like our own widest rank, so that neither side gets the better GEMM shape."""
+    columns = Columns(width)
+    return width if columns.even(tp) else columns.spans(tp, 0)[0].built * tp
+
+
+def head_size(config: Config) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _padded_heads(query: int, kv: int, tp: int) -> tuple[int, int]:
+    """Add whole groups or, where stock vLLM repeats the KV heads, query heads within each group."""
+    if tp % kv == 0:
+        return kv * _round_up(query // kv, tp // kv), kv
+    return query // kv * _round_up(kv, tp), _round_up(kv, tp)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,51 @@
+"""The shapes that a dense model's layer waits for, under each way to use N devices."""
+
+from dataclasses import dataclass
+
+from harness import padding, stock
+from harness.sizes import Config
+from vllm_tppad.layout import Layout, model
+from vllm_tppad.layout.formats import Quantisation
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The widest rank's share of attention and of the MLP. An all-reduce waits for each."""
+
+    query_heads: int
+    kv_heads: int
+    columns: int
+    tp: int
+    pp: int = 1
+
+    def __str__(self) -> str:
+        heads = f"{self.query_heads:>3}/{self.kv_heads} heads"
+        return f"TP {self.tp} x PP {self.pp}  {heads} {self.columns:>6} columns"
+
+    def decode_values(self, config: Config) -> float:
+        """The weights that one decode step reads in sequence: every layer's, then the output head's."""
+        attention = 2 * (self.query_heads + self.kv_heads) * config["head_dim"]
+        rows = config["num_hidden_layers"] * (attention + 3 * self.columns) + config["vocab_size"] / self.tp
+        return rows * config["hidden_size"]
+
+
+def of_layouts(config: Config, devices: int) -> dict[str, Shape]:
+    """Of stock's pipelines, the one with the largest TP has the shortest step."""
+    axes = _axes(config)
+    return {
+        "tppad": _widest(axes, devices),
+        "zero-padded": _widest(_axes(config | padding.padded_sizes(config, devices)), devices),
+        "stock-tp": _widest(axes, stock.tp_sizes(axes, devices)[0]),
+        "stock-pp": _widest(axes, *stock.pipelines(axes, devices)[0]),
+    }
+
+
+def _axes(config: Config) -> model.Model:
+    heads = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
+    return model.read(config, [heads], Quantisation())
+
+
+def _widest(axes: model.Model, tp: int, pp: int = 1) -> Shape:
+    by_kind = {axis.kind: axis for axis in axes.axes}
+    query, kv = by_kind["attention"].split.spans(tp, 0)[0]
+    return Shape(query.built, kv.built, max(Layout(axes, tp).widths(by_kind["mlp"], 0)), tp, pp)

@@ -1,0 +1,121 @@
+"""Time one engine with the loop of `vllm bench throughput`, on random token ids."""
+
+import os
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_tppad.nogpu import engine
+
+
+@dataclass(frozen=True)
+class Requests:
+    """Each output is from half to all of `output` long, so that requests do not finish in waves."""
+
+    count: int
+    prompt: int
+    output: int
+
+    def __str__(self) -> str:
+        return f"{self.count} x ({self.prompt} tokens in, {self.output // 2} to {self.output} out)"
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.output
+
+
+@dataclass(frozen=True)
+class Workload:
+    short: Requests  # fit every layout's cache at once; one alone gives the latencies
+    long: Requests  # `count` is how many may run at once
+
+    def overflow(self, kv_tokens: int) -> Requests:
+        """Long requests that would fill a cache of this size twice."""
+        return Requests(2 * kv_tokens // self.long.length, self.long.prompt, self.long.output)
+
+    def within(self, context: int) -> "Workload":
+        """For a model with a shorter context, shorter requests."""
+        parts = -(-self.long.length // context)
+        short, long = (Requests(r.count, r.prompt // parts, r.output // parts) for r in vars(self).values())
+        return Workload(short, long)
+
+
+ON_GPUS = Workload(short=Requests(32, 512, 256), long=Requests(1024, 3072, 1024))
+ON_CPUS = Workload(short=Requests(4, 16, 12), long=Requests(256, 48, 16))
+
+
+@dataclass(frozen=True)
+class Measured:
+    check: engine.Result  # greedy completions, to hold against another layout's
+    overflow: Requests
+    samples: dict[str, list[float]]  # of each figure, one for each repeat
+
+
+def measure(
+    model: str, options: dict[str, Any], workload: Workload, overflow: Requests | None, repeats: int
+) -> Measured:
+    """In a launcher's process. Without `overflow`, this engine's own cache sizes the long workload."""
+    limits = {"max_model_len": workload.long.length, "max_num_seqs": workload.long.count}
+    started = time.perf_counter()
+    llm = engine.start(model, **limits, **options, enable_prefix_caching=False, disable_log_stats=False)
+    once = {"start_s": time.perf_counter() - started, "load_s": max(llm.apply_model(_load_seconds))}
+    check = engine.generate(llm)
+    overflow = overflow or workload.overflow(check.kv_tokens)
+    alone = Requests(1, workload.short.prompt, workload.short.output)
+    replicas = options.get("data_parallel_size", 1)  # they run in step, on requests of the same lengths
+
+    def repeat() -> dict[str, float]:
+        (stats,) = (output.metrics for output in _run(llm, alone)[1])
+        decoding = stats.last_token_ts - stats.first_token_ts
+        return {
+            "time_to_first_token_ms": 1000 * stats.first_token_latency,
+            "time_per_token_ms": 1000 * decoding / (stats.num_generation_tokens - 1),
+            "short_output_tokens_per_s": replicas * _run(llm, workload.short)[0],
+            "output_tokens_per_s": replicas * _run(llm, overflow)[0],
+        }
+
+    _run(llm, workload.short)  # warm up
+    runs = [repeat() for _ in range(repeats)]
+    samples = {name: [run[name] for run in runs] for name in runs[0]}
+    return Measured(check, overflow, samples | {name: [value] for name, value in once.items()})
+
+
+def _run(llm: Any, requests: Requests) -> tuple[float, list[Any]]:
+    """Output tokens a second, and the outputs."""
+    from vllm.benchmarks.datasets import SampleRequest
+    from vllm.benchmarks.throughput import _run_vllm_requests
+
+    lengths, tokens = random.Random(0), random.Random(os.environ["RANK"])
+    vocabulary = range(min(10_000, llm.model_config.get_vocab_size()))  # as `vllm bench latency` draws
+    samples = [
+        SampleRequest(
+            prompt={"prompt_token_ids": tokens.choices(vocabulary, k=requests.prompt)},
+            prompt_len=requests.prompt,
+            expected_output_len=lengths.randint(requests.output // 2, requests.output),
+        )
+        for _ in range(requests.count)
+    ]
+    off = dict.fromkeys(("do_profile", "prequeue_requests", "enable_lora"), False)
+    seconds, outputs = _run_vllm_requests(_Greedy(llm), samples, n=1, disable_detokenize=True, **off)
+    return sum(len(output.outputs[0].token_ids) for output in outputs) / seconds, outputs
+
+
+@dataclass
+class _Greedy:
+    """vLLM's loop samples at random, and on CPU ranks its interpreted kernel would outweigh the model."""
+
+    llm: Any
+
+    def generate(self, prompts: list[Any], sampling: list[Any], **unused: Any) -> list[Any]:
+        for parameters in sampling:
+            parameters.temperature = 0
+        return self.llm.generate(prompts, sampling, use_tqdm=False)
+
+
+def _load_seconds(model: Any) -> float:
+    """What vLLM logs as "Loading weights took"."""
+    from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+
+    loader = get_bound_model_loader(model)
+    return loader.counter_after_loading_weights - loader.counter_before_loading_weights

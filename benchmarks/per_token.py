@@ -1,0 +1,70 @@
+"""Profile every CPU rank while it generates, and count the calls into the plugin. Exits with 1 if any."""
+
+import argparse
+import cProfile
+import pstats
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import stock
+
+import vllm_tppad
+from vllm_tppad import nogpu
+from vllm_tppad.cli import common, models
+from vllm_tppad.nogpu import engine
+
+PLUGIN, STAND_INS = Path(vllm_tppad.__file__).parent, Path(nogpu.__file__).parent
+
+
+@dataclass(frozen=True)
+class Calls:
+    total: int
+    stand_ins: int  # for GPU kernels; not part of serving
+    plugin: Counter[str]  # by function
+
+    @classmethod
+    def of(cls, profile: cProfile.Profile) -> "Calls":
+        stats = pstats.Stats(profile)
+        stand_ins, plugin = 0, Counter()
+        for (file, _, function), (_, calls, *_) in stats.stats.items():
+            if Path(file).is_relative_to(STAND_INS):
+                stand_ins += calls
+            elif Path(file).is_relative_to(PLUGIN):
+                plugin[f"{Path(file).relative_to(PLUGIN)}:{function}"] += calls
+        return cls(stats.total_calls, stand_ins, plugin)
+
+
+def profile(model: str) -> dict[str, Calls]:
+    """In one rank of a launcher's world, which holds a scheduler as well as a worker."""
+    with cProfile.Profile() as starting:
+        llm = engine.start(model, skip_tokenizer_init=True, language_model_only=True)
+    with cProfile.Profile() as generating:
+        engine.generate(llm)
+    return {"starting": Calls.of(starting), "generating": Calls.of(generating)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument("-tp", type=int, required=True, choices=range(2, 9))
+    args = parser.parse_args()
+    with models.resolve(args.model) as model, common.launch(nogpu.CPU, verbose=False) as cpu:
+        ranks = cpu.run(profile, args.tp, model.location, env=stock.ON)
+    common.print_table(
+        ("Rank", "While", "Calls", "Into stand-in kernels", "Into the plugin"),
+        (
+            (rank, phase, f"{calls.total:,}", f"{calls.stand_ins:,}", f"{calls.plugin.total():,}")
+            for rank, phases in enumerate(ranks)
+            for phase, calls in phases.items()
+        ),
+    )
+    per_token = sum((phases["generating"].plugin for phases in ranks), Counter())
+    for function, calls in per_token.most_common():
+        print(f"{calls:,} calls while generating: {function}")
+    return int(bool(per_token))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

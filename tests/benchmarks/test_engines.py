@@ -1,0 +1,97 @@
+"""The benchmarks on tiny models, for everything but their times."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import loading
+import per_token
+import pytest
+import throughput
+from harness import padded_copy, workload
+
+from tests.checkpoints import files, tiny
+from vllm_tppad.cli import common
+from vllm_tppad.nogpu import engine
+
+
+@pytest.fixture
+def rows(cpu, monkeypatch, tmp_path):
+    """Runs `throughput.py` on the warm launcher with a few tokens, and returns its rows by layout."""
+    few = workload.Workload(short=workload.Requests(1, 4, 4), long=workload.Requests(8, 60, 4))
+    monkeypatch.setattr(workload, "ON_CPUS", few)
+    monkeypatch.setattr(throughput, "CPU_KV_TOKENS", 128)
+    monkeypatch.setattr(common, "launch", lambda *args: contextlib.nullcontext(cpu))
+
+    def run(model, *flags):
+        file = tmp_path / "rows.json"
+        assert throughput.main([model, "--cpu", "--repeats", "1", "--json", str(file), *flags]) == 0
+        return {row["layout"]: row for row in json.loads(file.read_text())}
+
+    return run
+
+
+def test_four_layouts_give_the_same_tokens_from_the_promised_caches(rows):
+    model = tiny("llama", num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, hidden_size=96)
+    found = rows(model, "--gpus", "2")
+    kv_tokens = {"tppad": 256, "zero-padded": 192, "stock-tp": 128, "stock-pp": 256}
+    assert {name: row["kv_tokens"] for name, row in found.items()} == kv_tokens
+    assert all(
+        row["same_tokens"] and row["kv_limited"] and row["output_tokens_per_s"] for row in found.values()
+    )
+    assert found["tppad"]["weight_bytes"] < found["zero-padded"]["weight_bytes"]
+
+
+def test_a_backend_that_does_not_start_is_a_row(rows, cpu, monkeypatch):
+    def with_network(function, *args):
+        from tests.benchmarks import network
+
+        network.install()
+        return function(*args)
+
+    def run(function, ranks, *args, **kwargs):
+        return type(cpu).run(cpu, with_network, ranks, function, *args, **kwargs)
+
+    monkeypatch.setattr(cpu, "run", run)
+    found = rows(
+        tiny("qwen3_moe", num_hidden_layers=1), "--gpus", "2", "--all2all", "typo", "allgather_reducescatter"
+    )
+    assert "all2all_backend" in found["typo"]["error"]
+    assert found["allgather_reducescatter"]["kv_tokens"] == 2 * 128
+
+
+def test_padding_within_groups_and_of_the_mlp_and_vocabulary_keeps_the_tokens(cpu, tmp_path):
+    model = tiny("qwen2", num_hidden_layers=2, num_key_value_heads=1)
+    grown = padded_copy.write(Path(model), files.read(model)[0], 3, tmp_path)
+    assert {"num_attention_heads", "intermediate_size", "vocab_size"} <= grown.keys()
+    padded = engine.run(cpu, tmp_path, 3, hf_overrides=grown, env={"VLLM_TPPAD": "0"})
+    assert padded.tokens == engine.run(cpu, model).tokens
+
+
+def test_a_fused_checkpoint_is_not_padded(tmp_path):
+    model = tiny("phi3")
+    with pytest.raises(ValueError, match="Llama's tensor layout"):
+        padded_copy.write(Path(model), files.read(model)[0], 3, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])  # on the Transformers backend, and native
+def test_nothing_of_ours_runs_per_token(cpu, family):
+    model = tiny(family, num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, hidden_size=96)
+    for phases in cpu.run(per_token.profile, 2, model):
+        assert phases["starting"].plugin["patches/loading.py:load"]
+        assert phases["generating"].stand_ins
+        assert not phases["generating"].plugin
+
+
+def test_loading_copies_no_whole_tensor(cpu):
+    model = tiny("llama", num_hidden_layers=2)
+    smallest = min(tensor.nbytes for tensor in files.read(model)[1].values() if tensor.ndim == 2)
+
+    def copying():
+        from vllm_tppad.patches import tensors
+
+        take = tensors.take
+        tensors.take = lambda tensor, *args: take(tensor.clone(), *args)
+        return loading.load("largest_copy", model)
+
+    assert max(cpu.run(loading.load, 3, "largest_copy", model)) < smallest <= min(cpu.run(copying, 3))
