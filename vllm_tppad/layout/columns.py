@@ -46,7 +46,7 @@ class Columns:
 
     @property
     def _smallest_block(self) -> int:
-        if self.refinable and self.format.refined_by:
+        if self.refinable and self.format.refined_by and self.total % self.format.block == 0:
             return math.gcd(self.format.block, SMALLEST_REFINED_BLOCK)
         return self.format.block
 

@@ -15,6 +15,7 @@ Names = tuple[str, ...]  # of a constructor's argument or a config's key; the fi
 Lookup = Callable[[Names], Any]
 Axes = tuple[str | None, ...]  # for each stacked part of a tensor: Q, KV, or None if every rank has it all
 Q, KV = "query", "kv"
+HIDDEN = ("hidden_size", "embed_dim")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Block:
     width: Names = ("head_dim", "head_size")  # a head's columns in the output projection
     rows: Names = ()  # sizes that add up to a head's rows in the input projections, if not `width`
     kv_rows: Names = ()
-    wide: Names = ("projection_size", "hidden_size")  # grows with the heads if it is heads x width
+    wide: Names = ("projection_size", *HIDDEN)  # grows with the heads if it is heads x width
     stock_repeats: Literal["any", "single", "none"] = "any"
     unrepeatable_if: Names = ()
     linears: Mapping[str, tuple[Axes, ...]] = field(default_factory=dict)  # if not along the query heads
@@ -167,7 +168,11 @@ SHARED_EXPERT_WIDTH = (
     "shared_expert_intermediate_size",
     "shared_intermediate_size",
 )
-OTHER_VOCABULARIES = ("type_vocab_size", "vocab_size_per_layer_input", "draft_vocab_size")
+VOCABULARIES = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), "a vocabulary"),
+    "draft_vocab_size": "a draft vocabulary",
+    "type_vocab_size": "a token-type table",
+}
 
 # Model types whose own loader rounds each rank's expert columns up to whole blocks.
 OWN_EXPERT_LOADER = frozenset({"gpt_oss"})

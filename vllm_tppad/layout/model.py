@@ -77,7 +77,7 @@ def read(
         ),
         *_widths(get, {**formats, "experts": PLAIN} if own_loader else formats),
         *_tower(vision or {}),
-        *(_vocabulary(size) for key in ("vocab_size", *families.OTHER_VOCABULARIES) if (size := get((key,)))),
+        *(_vocabulary(name, size) for key, name in families.VOCABULARIES.items() if (size := get((key,)))),
     ]
     return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats)
 
@@ -151,5 +151,5 @@ def _tower(config: Mapping[str, Any]) -> list[Axis]:
     return axes
 
 
-def _vocabulary(size: int) -> Axis:
-    return Axis("vocabulary", Columns(size + -size % VOCABULARY_MULTIPLE), f"a vocabulary of {size}")
+def _vocabulary(name: str, size: int) -> Axis:
+    return Axis("vocabulary", Columns(size + -size % VOCABULARY_MULTIPLE), f"{name} of {size}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from vllm_tppad.layout.families import KV, Block, Names, Q
+from vllm_tppad.layout.families import HIDDEN, KV, Block, Names, Q
 from vllm_tppad.layout.formats import PLAIN
 from vllm_tppad.layout.model import Kind
 from vllm_tppad.layout.spans import Span
@@ -85,7 +85,7 @@ def show_heads(stack: ExitStack, scope: HeadScope, sizes: Sizes) -> None:
     places = [(sizes.locate(block.query), scope.seen(Q)), (sizes.locate(block.kv), scope.seen(KV))]
     if (wide := sizes.locate(block.wide)) and wide[2] == real:  # the class may derive a head's size from it
         places.append((wide, scope.seen(Q) * scope.rows[Q]))
-        if wide[1] == "hidden_size":
+        if wide[1] in HIDDEN:
             scope.hidden[scope.seen(Q) * scope.rows[Q]] = real
     for place, value in places:
         if place:
@@ -111,11 +111,12 @@ def construct(block: Block, original: Callable[..., None], self: Any, *args: Any
         if not scope.even:
             show_heads(stack, scope, sizes)
         original(*call.args, **call.kwargs)
-    if vars(self).get("hidden_size") in scope.hidden:
-        self.hidden_size = scope.hidden[self.hidden_size]
+    for name in HIDDEN:
+        if (size := vars(self).get(name)) in scope.hidden:
+            setattr(self, name, scope.hidden[size])
     accounting.settle(build, scope, self, prefix)
     scope.hidden.clear()
-    build.by_prefix[prefix] = scope  # EAGLE-3 replaces a projection afterwards
+    build.finished[prefix] = scope
 
 
 @seams.wrap("vllm.model_executor.layers.attention.attention:Attention.__init__", "num_heads", "alibi_slopes")

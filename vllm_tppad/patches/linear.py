@@ -47,7 +47,8 @@ def _constructor(name: str, *parameters: str) -> Callable[[Callable[[Build, Any,
 
 @_constructor("QKVParallelLinear", "hidden_size", "total_num_heads", "total_num_kv_heads", "v_head_size")
 def resize_qkv(build: Build, layer: Any, given: Given) -> Cut | None:
-    prefix, tp, scope = given["prefix"], build.layout.tp, build.scope_of(given["prefix"])
+    prefix, tp = given["prefix"], build.layout.tp
+    scope = build.scope_of(prefix) or build.finished.get(prefix.rpartition(".")[0])  # EAGLE-3 replaces one
     query, kv = given["total_num_heads"], given["total_num_kv_heads"] or given["total_num_heads"]
     head, value = given["head_size"], given["v_head_size"] or given["head_size"]
     if not scope or scope.even:

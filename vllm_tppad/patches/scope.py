@@ -44,7 +44,8 @@ class Build:
     rank: int
     turns: Counter[Hashable] = field(default_factory=Counter)  # how many layers of each kind came before
     inside: HeadScope | None = None  # the native module under construction
-    by_prefix: dict[str, HeadScope] = field(default_factory=dict)  # modules that exist already
+    by_prefix: dict[str, HeadScope] = field(default_factory=dict)  # modules of transformers
+    finished: dict[str, HeadScope] = field(default_factory=dict)  # native modules, by prefix
     packed: set[str] = field(default_factory=set)  # prefixes of MLPs that chunk one projection in two
     open: dict[int, tuple[str, Span]] = field(default_factory=dict)  # by width: cuts that await their sum
 

@@ -3,6 +3,7 @@
 Their attention infers its head count from the tensors, so only the replacements need to know the layout.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from vllm_tppad.patches.shown import shown
 seams = Seams()
 BACKEND = "vllm.model_executor.models.transformers"
 BASE = f"{BACKEND}.base:Base"
+_HEAD_COUNTS = {*families.ATTENTION.query, *families.ATTENTION.kv}
 
 
 @seams.wrap(f"{BASE}.recursive_replace", "root", "prefix")
@@ -32,7 +34,9 @@ def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str)
                     {"config": module.config, "head_dim": getattr(module, "head_dim", None)}
                 )
                 block = replace(attention_block(sizes), norms=families.QK_NORMS)
-                build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
+                scope = build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
+                if not scope.even and _HEAD_COUNTS & set(inspect.unwrap(module.forward).__code__.co_names):
+                    raise build.refuse(f"{type(module).__name__} reshapes by the whole model's head count")
     original(self, root, prefix)
 
 
@@ -47,7 +51,7 @@ def fuse_any_width(original: Callable[..., bool], self: Any, module: Any, vllm_c
 def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> None:
     if not (build := building.get()):
         return original(self, prefix)
-    scopes = {name: scope for name, scope in build.by_prefix.items() if not (scope.even or scope.resized)}
+    scopes = {name: scope for name, scope in build.by_prefix.items() if not scope.even}
     for name, scope in scopes.items():
         if (sinks := getattr(self.get_submodule(name), "sinks", None)) is not None:
             sinks.data = sinks.new_empty(scope.span(families.Q).built)
@@ -55,4 +59,4 @@ def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> 
     original(self, prefix)
     for name, scope in scopes.items():
         accounting.settle(build, scope, self.get_submodule(name), name)
-    build.by_prefix.clear()  # settled
+    build.by_prefix.clear()

@@ -8,9 +8,9 @@ from vllm.config import CompilationMode
 from vllm.distributed.device_communicators import shm_broadcast
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from vllm_tppad.nogpu.cpu import attention, experts, quant, recurrent, sampling
+from vllm_tppad.nogpu.cpu import attention, collectives, experts, quant, recurrent, sampling
 
-for kernels in (attention, experts, quant, recurrent, sampling):
+for kernels in (attention, collectives, experts, quant, recurrent, sampling):
     kernels.install()
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds memory to a NUMA node
