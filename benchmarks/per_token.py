@@ -2,7 +2,6 @@
 
 import argparse
 import cProfile
-import pstats
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -26,14 +25,15 @@ class Calls:
 
     @classmethod
     def of(cls, profile: cProfile.Profile) -> "Calls":
-        stats = pstats.Stats(profile)
-        stand_ins, plugin = 0, Counter()
-        for (file, _, function), (_, calls, *_) in stats.stats.items():
+        profile.create_stats()
+        total, stand_ins, plugin = 0, 0, Counter[str]()
+        for (file, _, function), (_, calls, *_) in profile.stats.items():
+            total += calls
             if Path(file).is_relative_to(STAND_INS):
                 stand_ins += calls
             elif Path(file).is_relative_to(PLUGIN):
                 plugin[f"{Path(file).relative_to(PLUGIN)}:{function}"] += calls
-        return cls(stats.total_calls, stand_ins, plugin)
+        return cls(total, stand_ins, plugin)
 
 
 def profile(model: str) -> dict[str, Calls]:

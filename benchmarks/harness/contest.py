@@ -1,15 +1,16 @@
 """Run each way to use N devices on the same workload, and make a row of each."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from harness import stock, workload
+from harness import stock
 from harness.cluster import Cluster
 from harness.sizes import Config
+from harness.workload import Measured, Workload, measure
 from vllm_tppad.cli.checkpoint import Checkpoint
 from vllm_tppad.cli.common import one_line
 from vllm_tppad.layout.model import Model
@@ -28,10 +29,10 @@ class Contest:
     checkpoint: Checkpoint
     devices: int
     options: dict[str, Any]
-    workload: workload.Workload
+    workload: Workload
     repeats: int
     step: Callable[[str], None]
-    first: workload.Measured | None = field(default=None, init=False)
+    first: Measured | None = field(default=None, init=False)
 
     def layouts(self, model: Model) -> Iterator[Row]:
         """If ours does not start, that is an error. An alternative that does not start is a result."""
@@ -60,7 +61,7 @@ class Contest:
         split = f"TP {tp}" + (f" x PP {pp}" if pp > 1 else "")
         return self._row(name, split, self.checkpoint.folder, options, stock.OFF)
 
-    def _expert_parallel(self, name: str, cluster: Cluster, env: Mapping[str, str]) -> Row:
+    def _expert_parallel(self, name: str, cluster: Cluster, env: dict[str, str]) -> Row:
         options = {
             "data_parallel_size": self.devices,
             "enable_expert_parallel": True,
@@ -76,17 +77,17 @@ class Contest:
         split: str,
         folder: Path,
         options: dict[str, Any],
-        env: Mapping[str, str],
+        env: dict[str, str],
         cluster: Cluster | None = None,
     ) -> Row:
         self.step(f"Running {name}, {split}")
-        overflow, devices = self.first and self.first.overflow, self.devices
+        overflow, devices = self.first.overflow if self.first else None, self.devices
         arguments = folder, self.options | options, self.workload, overflow, self.repeats
 
-        def rank() -> workload.Measured:
+        def rank() -> Measured:
             if cluster:
                 cluster.join(devices)
-            return workload.measure(*arguments)
+            return measure(*arguments)
 
         measured = self.launcher.run(rank, devices // cluster.nodes if cluster else 1, env=env)[0]
         self.first = self.first or measured

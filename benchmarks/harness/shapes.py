@@ -6,6 +6,7 @@ from harness import padding, stock
 from harness.sizes import Config
 from vllm_tppad.layout import Layout, model
 from vllm_tppad.layout.formats import Quantisation
+from vllm_tppad.layout.heads import Heads
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def _axes(config: Config) -> model.Model:
 
 
 def _widest(axes: model.Model, tp: int, pp: int = 1) -> Shape:
-    by_kind = {axis.kind: axis for axis in axes.axes}
-    query, kv = by_kind["attention"].split.spans(tp, 0)[0]
-    return Shape(query.built, kv.built, max(Layout(axes, tp).widths(by_kind["mlp"], 0)), tp, pp)
+    (heads,) = (axis.split for axis in axes.axes if isinstance(axis.split, Heads))
+    (mlp,) = (axis for axis in axes.axes if axis.kind == "mlp")
+    query, kv = heads.spans(tp, 0)[0]
+    return Shape(query.built, kv.built, max(Layout(axes, tp).widths(mlp, 0)), tp, pp)

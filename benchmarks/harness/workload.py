@@ -4,6 +4,7 @@ import os
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vllm_tppad.nogpu import engine
@@ -27,7 +28,7 @@ class Requests:
 
 @dataclass(frozen=True)
 class Workload:
-    short: Requests  # fit every layout's cache at once; one alone gives the latencies
+    short: Requests  # few enough to run at once; one alone gives the latencies
     long: Requests  # `count` is how many may run at once
 
     def overflow(self, kv_tokens: int) -> Requests:
@@ -53,7 +54,7 @@ class Measured:
 
 
 def measure(
-    model: str, options: dict[str, Any], workload: Workload, overflow: Requests | None, repeats: int
+    model: Path, options: dict[str, Any], workload: Workload, overflow: Requests | None, repeats: int
 ) -> Measured:
     """In a launcher's process. Without `overflow`, this engine's own cache sizes the long workload."""
     limits = {"max_model_len": workload.long.length, "max_num_seqs": workload.long.count}

@@ -42,17 +42,7 @@ def test_four_layouts_give_the_same_tokens_from_the_promised_caches(rows):
     assert found["tppad"]["weight_bytes"] < found["zero-padded"]["weight_bytes"]
 
 
-def test_a_backend_that_does_not_start_is_a_row(rows, cpu, monkeypatch):
-    def with_network(function, *args):
-        from tests.benchmarks import network
-
-        network.install()
-        return function(*args)
-
-    def run(function, ranks, *args, **kwargs):
-        return type(cpu).run(cpu, with_network, ranks, function, *args, **kwargs)
-
-    monkeypatch.setattr(cpu, "run", run)
+def test_a_backend_that_does_not_start_is_a_row(rows):
     found = rows(
         tiny("qwen3_moe", num_hidden_layers=1), "--gpus", "2", "--all2all", "typo", "allgather_reducescatter"
     )
@@ -74,10 +64,13 @@ def test_a_fused_checkpoint_is_not_padded(tmp_path):
         padded_copy.write(Path(model), files.read(model)[0], 3, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])  # on the Transformers backend, and native
-def test_nothing_of_ours_runs_per_token(cpu, family):
-    model = tiny(family, num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, hidden_size=96)
-    for phases in cpu.run(per_token.profile, 2, model):
+# On the Transformers backend, and native with fewer KV heads than ranks.
+@pytest.mark.parametrize("family, kv_heads, tp", [("llama", 3, 2), ("qwen3", 2, 3)])
+def test_nothing_of_ours_runs_per_token(cpu, family, kv_heads, tp):
+    model = tiny(
+        family, num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=kv_heads, hidden_size=96
+    )
+    for phases in cpu.run(per_token.profile, tp, model):
         assert phases["starting"].plugin["patches/loading.py:load"]
         assert phases["generating"].stand_ins
         assert not phases["generating"].plugin
