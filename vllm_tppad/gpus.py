@@ -1,7 +1,7 @@
 """The GPUs that the dry platform and the commands know by name. Figures are nominal, not measured."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Gpu:
     interconnect: str  # "NVLink", "PCIe", or "network" where each GPU is a machine of its own
     interconnect_gbps: float  # GB/s to a peer, one way
     unified_memory: bool = False  # the host's tensors take the same memory
+    per_node: int = 8
 
     @property
     def memory(self) -> int:
@@ -25,6 +26,14 @@ class Gpu:
     def working_memory(self) -> int:
         """An estimate of the bytes that activations, CUDA graphs and NCCL take."""
         return self.memory * 6 // 100
+
+    def on_pcie(self) -> "Gpu":
+        """The same GPU in a machine without NVLink."""
+        return (
+            replace(self, interconnect="PCIe", interconnect_gbps=32)
+            if self.interconnect == "NVLink"
+            else self
+        )
 
 
 GPUS = (
@@ -38,7 +47,7 @@ GPUS = (
     Gpu("RTX 4090", "NVIDIA GeForce RTX 4090", 24564, (8, 9), 128, 1008, "PCIe", 32),
     Gpu("RTX 5090", "NVIDIA GeForce RTX 5090", 32607, (12, 0), 170, 1792, "PCIe", 64),
     Gpu("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 97887, (12, 0), 188, 1792, "PCIe", 64),
-    Gpu("GB10", "NVIDIA GB10", 122570, (12, 1), 48, 273, "network", 25, unified_memory=True),
+    Gpu("GB10", "NVIDIA GB10", 122570, (12, 1), 48, 273, "network", 25, unified_memory=True, per_node=1),
 )
 
 
@@ -48,6 +57,15 @@ def find(name: str) -> Gpu:
         if _key(name) in (_key(gpu.name), _key(gpu.device_name)):
             return gpu
     raise ValueError(f"Unknown GPU {name!r}. Known: {', '.join(gpu.name for gpu in GPUS)}.")
+
+
+def nearest(device_name: str, memory: int | None) -> Gpu | None:
+    """The known GPU that a driver's device is a variant of, such as an A100-PCIE-40GB, with its memory."""
+    words = re.split(r"[\s-]+", device_name.upper())
+    gpu = next((gpu for gpu in GPUS if set(gpu.name.split()) <= set(words)), None)
+    if gpu and {"PCIE", "NVL"} & set(words):
+        gpu = gpu.on_pcie()
+    return gpu and replace(gpu, memory_mib=(memory or gpu.memory) >> 20)
 
 
 def _key(name: str) -> str:

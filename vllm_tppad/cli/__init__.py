@@ -4,15 +4,18 @@ import sys
 
 import typer
 
-from vllm_tppad.cli import check, verify
+from vllm_tppad.cli import check, plan, verify
 from vllm_tppad.cli.common import Failure, one_line
 
 app = typer.Typer(
-    help="Find out whether a model starts on N GPUs and whether it gives the same outputs there.",
+    help="Find out how best to run a model on N GPUs, whether it starts, and whether its outputs hold.",
     add_completion=False,
     rich_markup_mode=None,
 )
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(check.check)
+for takes_vllms_flags in (plan.plan, check.check):
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+        takes_vllms_flags
+    )
 app.command()(verify.verify)
 
 

@@ -1,55 +1,40 @@
 """`vllm-tppad check`: whether `vllm serve` will start, found by building its ranks on the dry GPU."""
 
-import argparse
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vllm_tppad import gpus
-from vllm_tppad.cli import common, models
+from vllm_tppad.cli import common, models, serve_flags
 from vllm_tppad.cli.common import Failure, one_line, size
+from vllm_tppad.plan.splits import Split
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-    from vllm_tppad.nogpu.dry.build import Rank
-
-DEFAULT_GPU = "H100"
-_NEEDS_A_DEVICE = re.compile(
-    r"meta tensor|Meta kernel|'Meta' backend|NVIDIA driver|CUDA GPUs|allocate memory", re.I
-)
+    from vllm_tppad.nogpu.dry.build import Plan, Rank
 
 
 @dataclass(frozen=True)
 class Deployment:
     """What the flags come to."""
 
-    tp: int
-    pp: int
-    dp: int
+    split: Split
     ranks: list[int]  # between them, these have every shape
     layout: str | None
     kv_bytes: int | None  # if the flags fix it
-
-    def __str__(self) -> str:
-        return " x ".join(
-            [f"TP {self.tp}", *(f"{name} {n}" for name, n in (("PP", self.pp), ("DP", self.dp)) if n > 1)]
-        )
 
 
 def check(
     context: typer.Context,
     name: common.ModelName,
     tp: Annotated[int | None, common.TP] = None,
-    gpu_name: Annotated[
-        str | None,
-        typer.Option("--gpu", metavar="NAME", help=f"By default this machine's, or else {DEFAULT_GPU}."),
-    ] = None,
+    gpu_name: common.GpuName = None,
+    gpu_memory: common.GpuMemory = None,
     revision: common.Revision = None,
     verbose: common.Verbose = False,
 ) -> None:
@@ -60,9 +45,7 @@ def check(
     """
     from vllm_tppad.nogpu.dry import build
 
-    if gpu_name is None:
-        gpu_name = next((name for name, _ in common.local_gpus()), DEFAULT_GPU)
-    gpu = gpus.find(gpu_name)
+    gpu = common.choose_gpu(gpu_name, gpu_memory)
     with (
         models.resolve(name, revision) as model,
         common.launch(gpu.name, verbose) as dry,
@@ -71,11 +54,11 @@ def check(
         flags = [model.location, *(["-tp", str(tp)] if tp else []), *context.args]
         flags += ["--revision", revision] if revision else []
         step("Importing vLLM and checking the config")
-        (arguments,) = dry.run(_parse, 1, flags)
-        configure = functools.partial(_configure, arguments)
+        (arguments,) = dry.run(serve_flags.parse, 1, flags)
+        configure = functools.partial(serve_flags.configure, arguments)
         with _verdict():
             (deployment,) = dry.run(lambda: _survey(configure()), 1)
-        common.gpu_count(deployment.tp * deployment.pp * deployment.dp)
+        common.gpu_count(deployment.split.gpus)
         ranks: list[Rank] = []
         with _verdict():
             step(f"Building one rank of each shape on a dry {gpu.name}")
@@ -87,9 +70,9 @@ def check(
         weights = _check_memory(gpu, deployment, ranks)
         step("Planning the KV cache")
         with _verdict(f"With {size(weights)} of weights on each {gpu.name}: "):
-            (plan,) = dry.run(lambda: build.plan_here(configure(), ranks, gpu.working_memory), 1)
+            (plan,) = dry.run(lambda: _plan(configure(), ranks, gpu), 1)
 
-    print(f"{name} will start at {deployment} on {gpu.name}.")
+    print(f"{name} will start at {deployment.split} on {gpu.name}.")
     print(deployment.layout or "Stock vLLM splits it evenly, so the plugin lays nothing out.")
     rows = ((r.rank, size(r.weight_bytes), size(r.host_bytes) if r.host_bytes else "-") for r in ranks)
     common.print_table(("Rank", "Weights", "On the host"), rows)
@@ -110,15 +93,12 @@ def check(
 
 @contextmanager
 def _verdict(preface: str = "") -> Iterator[None]:
-    """An error in here is the one that `vllm serve` would give, unless it comes from having no device."""
     try:
         yield
     except ChildProcessError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or _NEEDS_A_DEVICE.search(str(error)):
-            raise Failure(f"Cannot tell without a GPU. {one_line(error)}") from error
-        raise Failure(f"It will not start. {preface}{one_line(error)}", code=1) from error
+        raise common.will_not_start(one_line(error), preface) from error
 
 
 def _check_memory(gpu: gpus.Gpu, deployment: Deployment, ranks: Sequence["Rank"]) -> int:
@@ -127,38 +107,19 @@ def _check_memory(gpu: gpus.Gpu, deployment: Deployment, ranks: Sequence["Rank"]
     if weights + (deployment.kv_bytes or 0) + gpu.working_memory > gpu.memory:
         cache = f", {size(deployment.kv_bytes)} of KV cache" if deployment.kv_bytes else ""
         raise Failure(
-            f"It will not start. At {deployment} a rank needs {size(weights)} of weights{cache} "
+            f"It will not start. At {deployment.split} a rank needs {size(weights)} of weights{cache} "
             f"and about {size(gpu.working_memory)} to work in, and one {gpu.name} has {size(gpu.memory)}.",
             code=1,
         )
     return weights
 
 
-def _parse(flags: list[str]) -> bytes:
-    """In a rank: the engine's arguments, pickled so that the caller need not import vLLM."""
-    import cloudpickle
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+def _plan(config: "VllmConfig", ranks: Sequence["Rank"], gpu: gpus.Gpu) -> "Plan":
+    """The dry GPU has its name's usual memory, so any difference is set aside too."""
+    from vllm_tppad.nogpu.dry import build
 
-    class Parser(FlexibleArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise argparse.ArgumentError(None, f"vllm serve: {message}")
-
-    parsed = make_arg_parser(Parser()).parse_args(flags)
-    validate_parsed_serve_args(parsed)
-    parsed.model, parsed.skip_tokenizer_init = parsed.model_tag, True
-    return cloudpickle.dumps(AsyncEngineArgs.from_cli_args(parsed))
-
-
-def _configure(arguments: bytes) -> "VllmConfig":
-    import pickle
-
-    from vllm.plugins import load_general_plugins
-    from vllm.usage.usage_lib import UsageContext
-
-    load_general_plugins()
-    return pickle.loads(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    absent = (gpus.find(gpu.name).memory - gpu.memory) * config.cache_config.resolved_gpu_memory_utilization
+    return build.plan_here(config, ranks, gpu.working_memory + int(absent))
 
 
 def _survey(config: "VllmConfig") -> Deployment:
@@ -166,9 +127,12 @@ def _survey(config: "VllmConfig") -> Deployment:
     layout = common.layout_of(config.model_config)
     stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)
     return Deployment(
-        tp=parallel.tensor_parallel_size,
-        pp=parallel.pipeline_parallel_size,
-        dp=parallel.data_parallel_size,
+        split=Split(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.data_parallel_size,
+            parallel.enable_expert_parallel,
+        ),
         ranks=[first + rank for first in stages for rank in (layout.distinct_ranks() if layout else [0])],
         layout=layout.summary() if layout else None,
         kv_bytes=config.cache_config.kv_cache_memory_bytes,

@@ -5,9 +5,12 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from vllm_tppad import gpus
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -16,6 +19,10 @@ if TYPE_CHECKING:
     from vllm_tppad.nogpu.launcher import Launcher
 
 MOST_GPUS = 1024
+DEFAULT_GPU = "H100"
+_NEEDS_A_DEVICE = re.compile(
+    r"meta tensor|Meta kernel|'Meta' backend|NVIDIA driver|CUDA GPUs|allocate memory|^MemoryError", re.I
+)
 
 
 class Failure(Exception):
@@ -26,15 +33,47 @@ class Failure(Exception):
         self.code = code
 
 
+def will_not_start(error: str, preface: str = "") -> Failure:
+    """A dry build's error is the one that `vllm serve` would give, unless it comes from having no device."""
+    if _NEEDS_A_DEVICE.search(error):
+        return Failure(f"Cannot tell without a GPU. {error}")
+    return Failure(f"It will not start. {preface}{error}", code=1)
+
+
 def gpu_count(count: int | None) -> int | None:
     if count is not None and not 1 <= count <= MOST_GPUS:
         raise Failure(f"The number of GPUs must be from 1 to {MOST_GPUS}, not {count}.")
     return count
 
 
+def mebibytes(text: str) -> int:
+    """A GPU's memory as people write it. Makers mean GiB by GB."""
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([gm])(?:i?b)?)?\s*", text, re.I)
+    count = float(found[1]) * (1 if found[2] in ("m", "M") else 1024) if found else 0
+    if not 1 << 10 <= count <= 1 << 22:
+        raise Failure(f"--gpu-memory takes 1 to 4096 GiB, written as 24, 79.6GiB or 81559MiB, not {text!r}.")
+    return int(count)
+
+
+def tokens(text: str) -> int:
+    """A length as vLLM reads one: k is 1000, and K is 1024."""
+    units = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+    if not (found := re.fullmatch(r"\s*([1-9]\d{0,11})([kKmM]?)\s*", text)):
+        raise Failure(f"--context takes a number of tokens such as 8192, 8K or 128k, not {text!r}.")
+    return int(found[1]) * units[found[2]]
+
+
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a config.json.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log, and a traceback with an error.")]
+GpuName = Annotated[
+    str | None,
+    typer.Option("--gpu", metavar="NAME", help=f"By default this machine's, or else {DEFAULT_GPU}."),
+]
+GpuMemory = Annotated[
+    int | None,
+    typer.Option("--gpu-memory", parser=mebibytes, metavar="GIB", help="If not the usual for that GPU."),
+]
 TP = typer.Option(
     "-tp", "--tensor-parallel-size", callback=gpu_count, metavar="N", help="How many GPUs share each layer."
 )
@@ -70,6 +109,20 @@ def local_gpus() -> list[tuple[str, int | None]]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(handles)).replace(" ", "").split(",")
     handles |= {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles.values()}
     return [describe(handles[name]) for name in visible if name in handles]
+
+
+def choose_gpu(name: str | None, memory_mib: int | None) -> gpus.Gpu:
+    """The GPU that the options name, or else the smallest of this machine's."""
+    if name is None and (local := local_gpus()):
+        name, memory = min(local, key=lambda found: found[1] or 0)
+        if not (gpu := gpus.nearest(name, memory)):
+            known = ", ".join(gpu.name for gpu in gpus.GPUS)
+            raise Failure(
+                f"This machine's {name} is unknown. Pass --gpu-memory and the nearest --gpu: {known}."
+            )
+    else:
+        gpu = gpus.find(DEFAULT_GPU if name is None else name)
+    return replace(gpu, memory_mib=memory_mib or gpu.memory_mib)
 
 
 def layout_of(model_config: "ModelConfig") -> "Layout | None":
@@ -115,7 +168,8 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(title, justify="right") for title in header), box=box.SIMPLE_HEAD)
+    columns = (Column(title, justify="right", overflow="fold") for title in header)
+    table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
     Console(markup=False, highlight=False).print(table)

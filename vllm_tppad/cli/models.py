@@ -17,6 +17,7 @@ CONFIG = "config.json"
 class Model:
     location: str  # a folder or a hub id, for vLLM
     config: dict[str, Any]
+    served: str  # what to give `vllm serve`, which takes no config file
     on_hub: bool = False
     revision: str | None = None
 
@@ -31,16 +32,16 @@ def resolve(name: str, revision: str | None = None) -> Iterator[Model]:
     if path.is_dir():
         if not (path / CONFIG).is_file():
             raise Failure(f"There is no {CONFIG} in {path}.")
-        yield Model(str(path), _read(path / CONFIG, as_vllm=True))
+        yield Model(str(path), _read(path / CONFIG, as_vllm=True), str(path))
     elif path.exists():
         config = _read(path)
         with tempfile.TemporaryDirectory() as folder:
             link(path.parent, Path(folder), siblings=path.name == CONFIG, config=config)
-            yield Model(folder, config)
+            yield Model(folder, config, str(path.parent) if path.name == CONFIG else "MODEL")
     elif name.startswith(("/", ".", "~")) or name.endswith(".json"):
         raise Failure(f"There is no file or folder {path}.")
     else:
-        yield Model(name, _read(_fetch_config(name, revision), as_vllm=True), True, revision)
+        yield Model(name, _read(_fetch_config(name, revision), as_vllm=True), name, True, revision)
 
 
 def link(source: Path, folder: Path, config: dict[str, Any], siblings: bool = True) -> None:

@@ -1,0 +1,164 @@
+"""Build the fullest rank of every split on the dry GPU. This runs in a process of its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.logger import configure_logging_if_needed
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.v1.engine.core import EngineCore
+
+from vllm_tppad.cli import serve_flags, shortcuts
+from vllm_tppad.cli.common import MOST_GPUS, Failure
+from vllm_tppad.cli.forks import forked
+from vllm_tppad.gpus import Gpu
+from vllm_tppad.nogpu.dry import build, worker
+from vllm_tppad.nogpu.dry.executor import Replay
+from vllm_tppad.patches.config import describe, layout_of
+from vllm_tppad.patches.shown import shown
+from vllm_tppad.plan.capacity import Capacity
+from vllm_tppad.plan.splits import Split, candidates
+from vllm_tppad.plan.survey import Built, CacheGroup, Stage, Survey
+
+# Arguments that plan chooses or computes itself.
+_OURS = (*Split(2, 2, 2, ep=True).options(per_node=1), "num_gpu_blocks_override")
+_ENCODERS = re.compile("vision|visual|audio|projector|aligner")
+
+
+class Rank(NamedTuple):
+    built: build.Rank
+    dense: int
+    experts: int
+
+
+def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
+    shortcuts.take()
+    arguments = serve_flags.parse(flags)
+    given = serve_flags.load(arguments)
+    for name in _OURS:
+        if getattr(given, name) != getattr(type(given), name):
+            raise Failure(f"plan chooses --{name.replace('_', '-')} itself. To try your own, use check.")
+    configure_logging_if_needed(given.create_logging_config())  # once, for all the forks
+    config = given.create_model_config()
+    get_model_architecture(config)  # imports the model's code, likewise
+    model = replace(describe(config), layers=config.get_total_num_hidden_layers())
+    built, refused = _measure(arguments, candidates(model, config.is_moe, gpus, gpu.per_node), gpu)
+    found = Survey(
+        model=model,
+        length=config.max_model_len,
+        auto_length=config.original_max_model_len == -1,
+        token_bytes=config.get_hidden_size() * config.dtype.itemsize,
+        experts=config.get_num_experts(),
+        top_k=config.get_num_experts_per_tok(),
+        built=built,
+        refused=refused,
+    )
+    rows = [Capacity(each, gpu, found.length) for each in built]
+    if not rows or any(row.fits for row in rows):
+        return found
+    counts = min(row.more_gpus(gpu.per_node) for row in rows)
+    larger, _ = _measure(arguments, [Split(tp) for tp in counts if gpus < tp <= MOST_GPUS], gpu)
+    return replace(found, larger=next((b for b in larger if Capacity(b, gpu, found.length).fits), None))
+
+
+def _measure(
+    arguments: bytes, splits: Sequence[Split], gpu: Gpu
+) -> tuple[tuple[Built, ...], tuple[tuple[Split, str], ...]]:
+    """The splits that start, and the others with their errors."""
+
+    def config(split: Split) -> VllmConfig:
+        return serve_flags.configure(arguments, **split.options(gpu.per_node))
+
+    def build_stage(split: Split, stage: int) -> Rank:
+        return _build(config(split), stage * split.tp)
+
+    def plan_cache(split: Split) -> Built:
+        return _plan(config(split), split, [ranks[split, stage] for stage in range(split.pp)])
+
+    stages = sorted(((split, stage) for split in splits for stage in range(split.pp)), key=lambda s: s[0].pp)
+    ranks, failed = forked({key: partial(build_stage, *key) for key in stages})
+    errors = {split: error for (split, _), error in failed.items()}
+    built, unplanned = forked({split: partial(plan_cache, split) for split in splits if split not in errors})
+    errors |= unplanned
+    return tuple(built[s] for s in splits if s in built), tuple((s, errors[s]) for s in splits if s in errors)
+
+
+def _build(config: VllmConfig, rank: int) -> Rank:
+    build.cap_memory()
+    with worker.built(config, rank) as built:
+        return Rank(build.describe(built), *_read_in_decode(built.get_model(), config.model_config))
+
+
+def _read_in_decode(model: Any, config: Any) -> tuple[int, int]:
+    """The bytes of dense weights and of routed experts. Tables are only looked up, and encoders are idle.
+
+    Each layer waits for its widest rank. The widths rotate, so this rank has that width in some like layer.
+    """
+    text = config.hf_text_config
+    kinds, tied = getattr(text, "layer_types", None) or (), getattr(text, "tie_word_embeddings", False)
+    sizes: dict[tuple[bool, str, Any], list[int]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
+        table = isinstance(module, VocabParallelEmbedding) and not (
+            tied or isinstance(module, ParallelLMHead)
+        )
+        if not (table or hasattr(module, "cpu_offload") or _ENCODERS.search(name)):
+            layer = next((int(part) for part in name.split(".") if part.isdigit()), len(kinds))
+            routed = "experts" in name and parameter.ndim > 2
+            sizes[routed, re.sub(r"\.\d+\.", ".", name), tuple(kinds[layer : layer + 1])].append(
+                parameter.nbytes
+            )
+    totals = [0, 0]
+    for (routed, *_), layers in sizes.items():
+        totals[routed] += max(layers) * len(layers) if layout_of(config) else sum(layers)
+    return totals[False], totals[True]
+
+
+class _Unlimited(Replay):
+    """Keeps the engine's plan for a cache that is always large enough."""
+
+    def determine_available_memory(self) -> list[int]:
+        return [1 << 50] * len(self.ranks)
+
+    def initialize_from_config(self, kv_cache_configs: list[Any]) -> None:
+        self.plan = kv_cache_configs[0]
+
+
+def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:
+    executor = _Unlimited(config, [rank.built for rank in ranks], reserve=0)
+    EngineCore._initialize_kv_caches(
+        SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc), config
+    )
+    return Built(
+        split=split,
+        plugin=layout_of(config.model_config) is not None,
+        stages=tuple(
+            Stage(rank.weight_bytes, rank.host_bytes, stage.bytes_per_block, dense, experts)
+            for (rank, dense, experts), stage in zip(ranks, executor.plan.pipeline_stages, strict=True)
+        ),
+        groups=tuple(_group(g, config) for g in executor.plan.global_kv_cache_groups if not g.host_resident),
+        utilization=config.cache_config.resolved_gpu_memory_utilization,
+        kv_bytes=config.cache_config.kv_cache_memory_bytes,
+    )
+
+
+def _group(group: Any, config: VllmConfig) -> CacheGroup:
+    with shown(config.model_config, {"max_model_len": 1}):
+        least = group.max_allocated_blocks_per_request(config)
+    pages = [
+        (spec.page_size_bytes, getattr(spec, "num_kv_heads", 1)) for spec in group.kv_cache_specs.values()
+    ]
+    params = group.manager_config.params
+    return CacheGroup(
+        block_size=group.block_size,
+        least=least,
+        most=group.max_allocated_blocks_per_request(config),
+        block_bytes=sum(page // heads for page, heads in pages) * max((h for _, h in pages), default=0),
+        window=getattr(params, "sliding_window", None) or getattr(params, "attention_chunk_size", None),
+    )

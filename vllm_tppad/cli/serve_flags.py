@@ -1,0 +1,48 @@
+"""The flags of `vllm serve`, read by its own parser. These functions run in a launcher's process."""
+
+import argparse
+import pickle
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+
+def parse(flags: list[str]) -> bytes:
+    """From the model and its flags: the engine's arguments, pickled so that a caller needs no vLLM."""
+    import cloudpickle
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise argparse.ArgumentError(None, f"vllm serve: {message}")
+
+    try:
+        parsed = AsyncEngineArgs.add_cli_args(Parser()).parse_args(flags[1:])
+    except argparse.ArgumentError:  # perhaps a flag of the API server, which takes a second to import
+        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+
+        validate_parsed_serve_args(parsed := make_arg_parser(Parser()).parse_args(flags))
+    parsed.model, parsed.skip_tokenizer_init = flags[0], True
+    return cloudpickle.dumps(AsyncEngineArgs.from_cli_args(parsed))
+
+
+def load(arguments: bytes) -> "AsyncEngineArgs":
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return pickle.loads(arguments)
+
+
+def configure(arguments: bytes, **options: Any) -> "VllmConfig":
+    """The config that `vllm serve` would arrive at, with these options on top of the flags."""
+    from vllm.usage.usage_lib import UsageContext
+
+    loaded = load(arguments)
+    vars(loaded).update(options)
+    config = loaded.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    # The default share depends on the extensible cache, which the dry executor turns off.
+    config.cache_config.gpu_memory_utilization = config.cache_config.resolved_gpu_memory_utilization
+    return config
