@@ -50,6 +50,7 @@ class Block:
             kv_unit=_sharing(format.rows, lookup(self.kv_rows) or rows),
             repeatable=not lookup(self.unrepeatable_if),
             stock_repeats=self.stock_repeats,
+            cached=not self.state,
         )
 
     def head_width(self, lookup: Lookup) -> int:
@@ -176,6 +177,9 @@ VOCABULARIES = {
 
 # Model types whose own loader rounds each rank's expert columns up to whole blocks.
 OWN_EXPERT_LOADER = frozenset({"gpt_oss"})
+
+# Model types that pad a block-quantised shared expert to whole blocks themselves.
+PADDED_SHARED_EXPERT = ("deepseek_v4", "deepseek_v41", "deepseek_v41_text")
 
 # Beginnings of a `vision_config`'s model type: towers that vLLM splits whether or not TP divides them.
 SPLIT_TOWERS = ("clip", "idefics3", "llama4", "qwen2_5_vl", "qwen3", "siglip", "smolvlm")

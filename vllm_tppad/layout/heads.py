@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from vllm_tppad.layout.spans import Span, deal, rotation
@@ -19,6 +19,8 @@ class Heads:
 
     The units say how many heads share a quantisation block. With fewer groups than ranks, a group is
     repeated and its query heads are split if `repeatable`; otherwise the spare ranks get a group of zeros.
+    If groups are `cached` token by token, each is repeated equally often and the ranks left over sit the
+    layer out: one more copy of some groups would cost cache, and the layer would still wait for the others.
     """
 
     query: int
@@ -27,6 +29,7 @@ class Heads:
     kv_unit: int = 1
     repeatable: bool = True
     stock_repeats: Literal["any", "single", "none"] = "any"  # which group counts stock vLLM repeats
+    cached: bool = True
 
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these heads correctly."""
@@ -37,7 +40,7 @@ class Heads:
     def spans(self, ranks: int, turn: int) -> list[HeadSpans]:
         """Each rank's heads in the `turn`-th layer that has them. At turn 0, rank 0 is the widest."""
         pieces = _pieces(self, ranks)
-        return [pieces[i] for i in rotation([piece.query.built for piece in pieces], turn)]
+        return [pieces[i] for i in rotation([query.built if query.size else 0 for query, _ in pieces], turn)]
 
     def repeated(self, ranks: int) -> bool:
         """Whether several ranks hold the same group."""
@@ -51,12 +54,14 @@ def _pieces(heads: Heads, ranks: int) -> list[HeadSpans]:
     unit = math.lcm(heads.kv_unit, heads.query_unit // math.gcd(heads.query_unit, group))
     if heads.kv >= ranks or unit > 1 or not heads.repeatable:
         return [HeadSpans(kv.scaled(group), kv) for kv in deal(heads.kv, unit, ranks)]
+    copies = [ranks // heads.kv] * heads.kv if heads.cached else [c.size for c in deal(ranks, 1, heads.kv)]
     pieces = [
         HeadSpans(
-            Span(heads.query, (head * group + part.start) * bool(part.size), part.size, part.built),
-            Span(heads.kv, head * bool(part.size), int(bool(part.size)), 1),
+            replace(part, total=heads.query, start=head * group + part.start), Span(heads.kv, head, 1, 1)
         )
-        for head, copies in enumerate(deal(ranks, 1, heads.kv))
-        for part in deal(group, heads.query_unit, copies.size)
+        for head, count in enumerate(copies)
+        for part in deal(group, heads.query_unit, count)
+        if part.size
     ]
-    return sorted(pieces, key=lambda piece: -piece.query.built)
+    zeros = HeadSpans(Span(heads.query, 0, 0, heads.query_unit), Span(heads.kv, 0, 0, 1))
+    return sorted(pieces, key=lambda piece: -piece.query.built) + [zeros] * (ranks - len(pieces))

@@ -115,6 +115,8 @@ def _widths(get: Lookup, formats: Mapping[Kind, Format]) -> list[Axis]:
         shared = get(families.SHARED_EXPERT_WIDTH) or _times(expert, get(families.SHARED_EXPERT_COUNT))
         if get(("intermediate_size_mlp",)):  # Llama-4: that is the dense layers' width
             shared = expert
+        if get(("model_type",)) in families.PADDED_SHARED_EXPERT and formats["shared"].rows > 1:
+            shared = 0
         widths = {"mlp": dense if _has_dense_layers(get) else 0, "shared": shared, "experts": expert}
     names = {"mlp": "MLP", "shared": "shared-expert", "experts": "expert"}
     return [

@@ -1,6 +1,7 @@
 """Pieces of an axis, and how they are dealt to ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -51,7 +52,8 @@ def deal(total: int, unit: int, ranks: int) -> list[Span]:
 def rotation(widths: Sequence[int], turn: int) -> list[int]:
     """Which piece each rank takes at a turn, of pieces with these widths, widest first.
 
-    Each turn passes the widest pieces on to the next ranks in the ring, so that the totals even out.
+    Each turn passes the wider pieces on to the next ranks in the ring, so that the totals even out.
     """
-    shift = turn * widths.count(widths[0])
+    *wider, _ = Counter(widths).values()
+    shift = turn * math.gcd(*wider)
     return [(rank - shift) % len(widths) for rank in range(len(widths))]

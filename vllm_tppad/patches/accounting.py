@@ -11,7 +11,7 @@ from torch import nn
 from vllm_tppad.layout.families import KV, Axes, Q
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import norms, tensors
-from vllm_tppad.patches.scope import Build, HeadScope
+from vllm_tppad.patches.scope import Build, Cache, HeadScope
 
 # A quantisation method may convert a tensor first, but then passes it on to the linear's loader.
 _FORWARDING = (
@@ -48,7 +48,7 @@ def settle(build: Build, scope: HeadScope, module: nn.Module, prefix: str) -> No
     if state := scope.block.state:  # every rank reserves the widest rank's state
         widest = {axis: max(getattr(spans, axis).built for spans in scope.by_rank) for axis in (Q, KV)}
         sizes = {name: getattr(module, name) * widest[a] // scope.span(a).built for name, a in state.items()}
-        module.tppad_cache = [sizes] * len(scope.by_rank)
+        module.tppad_cache = [Cache(sizes)] * len(scope.by_rank)
 
 
 def _loaded_by(linear: nn.Module, parameter: nn.Parameter) -> bool:
@@ -81,10 +81,9 @@ def _cut_before_loading(parameter: nn.Parameter, spans: list[Span], tp: int) -> 
     original: Callable[..., None] = parameter.weight_loader
 
     @functools.wraps(original)
-    def load(param: nn.Parameter, loaded_weight: torch.Tensor) -> None:
+    def load(param: nn.Parameter, loaded_weight: torch.Tensor, *part: int) -> None:
         tensor = loaded_weight.flatten() if param.ndim == 1 else loaded_weight
-        original(
-            param, torch.cat([piece for piece in tensors.take_each(tensor, 0, spans) for _ in range(tp)])
-        )
+        pieces = tensors.take_each(tensor, 0, [spans[index] for index in part] or spans)
+        original(param, torch.cat([piece for piece in pieces for _ in range(tp)]), *part)
 
     parameter.weight_loader = load

@@ -16,7 +16,7 @@ from vllm_tppad.layout.formats import PLAIN
 from vllm_tppad.layout.model import Kind
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import accounting
-from vllm_tppad.patches.scope import Build, HeadScope, building
+from vllm_tppad.patches.scope import Build, Cache, HeadScope, building
 from vllm_tppad.patches.seams import Seams, arguments
 from vllm_tppad.patches.shown import shown
 
@@ -141,7 +141,7 @@ def size_kernel(original: Callable[..., None], self: Any, *args: Any, **kwargs: 
     original(*call.args, **call.kwargs)
     if "num_kv_heads" in counts:
         self.tppad_kv = [spans.kv for spans in scope.by_rank]
-        self.tppad_cache = [{"num_kv_heads": span.built} for span in self.tppad_kv]
+        self.tppad_cache = [Cache({"num_kv_heads": kv.built}, zeros=not kv.size) for kv in self.tppad_kv]
 
 
 def kv_spans(layer: Any) -> list[Span] | None:

@@ -69,8 +69,9 @@ def check_engine(original: Callable[..., None], self: Any) -> None:
         # Autotuning is collective, and hangs when ranks with other shapes pick other kernels.
         if layout.shapes_differ():
             self.kernel_config.enable_flashinfer_autotune = False
-        if not getattr(config, "is_submodel_config", False):
-            logger().info_once("vllm-tppad: %s", layout.summary())
+        if not getattr(config, "tppad_announced", False):  # copies of the config are checked again
+            config.tppad_announced = True
+            logger().info("vllm-tppad: %s", layout.summary())
 
 
 def _head_counts(arch: Any) -> tuple[int, int, int]:

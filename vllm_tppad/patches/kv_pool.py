@@ -17,11 +17,13 @@ seams = Seams()
 BUILDER = "vllm.v1.core.kv_cache_planning:DefaultKVCacheConfigBuilder"
 
 
-def regrouped(group: Any, tenants: Mapping[str, tuple[str, Any]]) -> Any:
-    """The group with some of its layers replaced by (name, spec), at the group's block size."""
+def regrouped(group: Any, tenants: Mapping[str, tuple[str, Any] | None]) -> Any:
+    """The group with some of its layers replaced by (name, spec), at the group's block size, or dropped."""
     specs = {}
     for slot, planned in group.kv_cache_specs.items():
-        name, spec = tenants.get(slot, (slot, planned))
+        if not (tenant := tenants.get(slot, (slot, planned))):
+            continue
+        name, spec = tenant
         if not _paged(spec):
             spec = replace(spec, block_size=planned.block_size, page_size_padded=planned.page_size_padded)
         elif spec.block_size != planned.block_size:

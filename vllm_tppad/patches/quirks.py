@@ -43,15 +43,6 @@ def narrow_expert(original: Callable[..., Any], self: Any, loaded_weight: torch.
     return tensors.take(loaded_weight, dim % loaded_weight.ndim, span.scaled(entries))
 
 
-@seams.wrap("vllm.models.deepseek_v4.nvidia.model:DeepseekV4Model._pad_shared_expert_weight", "loaded_weight")
-@seams.wrap(
-    "vllm.models.deepseek_v41.nvidia.model:DeepseekV4Model._pad_shared_expert_weight", "loaded_weight"
-)
-def keep_shared_expert(original: Callable[..., Any], quant_config: Any, name: str, loaded_weight: Any) -> Any:
-    """It pads only where TP does not divide the blocks, and there the layer has a span."""
-    return loaded_weight
-
-
 @seams.wrap(
     "vllm.models.kimi_k3.nvidia.model:FusedMoEFactory", "intermediate_size", "intermediate_size_unpadded"
 )

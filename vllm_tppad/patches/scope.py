@@ -12,6 +12,18 @@ from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.spans import Span
 
 
+@dataclass(frozen=True)
+class Cache:
+    """One rank's cache in a layer. The layer's `tppad_cache` lists every rank's."""
+
+    sizes: dict[str, int]  # the layer's attributes that size it
+    zeros: bool = False  # the rank sits this layer out
+
+    @property
+    def width(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+
 @dataclass
 class HeadScope:
     """One module that is split by heads."""

@@ -35,7 +35,8 @@ def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str)
                 )
                 block = replace(attention_block(sizes), norms=families.QK_NORMS)
                 scope = build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
-                if not scope.even and _HEAD_COUNTS & set(inspect.unwrap(module.forward).__code__.co_names):
+                counts = _HEAD_COUNTS.intersection(inspect.unwrap(module.forward).__code__.co_names)
+                if counts and not scope.even and hasattr(module, "q_proj"):  # vLLM rewrites a packed QKV's
                     raise build.refuse(f"{type(module).__name__} reshapes by the whole model's head count")
     original(self, root, prefix)
 

@@ -1,0 +1,69 @@
+"""Full-size models on the dry H100: vLLM's real checks, kernel choices and cache planning, with no weights."""
+
+import pytest
+
+from tests import sizes
+from vllm_tppad.nogpu.dry import build
+
+GIB = 2**30
+OPTIONS = {
+    "distributed_executor_backend": "mp",
+    "enforce_eager": True,
+    "max_model_len": 512,
+    "kv_cache_memory_bytes": 8 * GIB,
+}
+
+
+def planned(dry, config, tp):
+    """The fullest rank and the emptiest, which must agree on the cache."""
+    plan = build.plan(dry, sizes.saved(config), tp, [0, tp - 1], **OPTIONS)
+    return max(rank.weight_bytes for rank in plan.ranks) / GIB, plan
+
+
+@pytest.mark.parametrize("tp", [3, 5, 6, 7])
+def test_llama_70b(dry, tp):
+    gib, plan = planned(dry, sizes.LLAMA_70B, tp)
+    assert gib == pytest.approx(131.42 / tp, rel=0.01)
+    assert plan.kv_tokens >= 0.99 * tp * 8 * GIB / (80 * 8 * 2 * 128 * 2)
+
+
+def test_64_ranks(dry):
+    config = sizes.LLAMA_70B | {"num_hidden_layers": 4, "num_attention_heads": 40, "hidden_size": 5120}
+    _, plan = planned(dry, config, 64)
+    assert {heads for rank in plan.ranks for heads in rank.kv_heads.values()} == {1}
+
+
+@pytest.mark.parametrize(("tp", "limit"), [(32, 21), (24, 28)])
+def test_deepseek_r1(dry, tp, limit):
+    assert planned(dry, sizes.R1, tp)[0] <= limit
+
+
+def test_yi_34b_awq(dry):
+    assert planned(dry, sizes.YI_34B_AWQ, 3)[0] <= 6.1
+
+
+@pytest.mark.parametrize(
+    ("tp", "slower"), [(3, False), (4, True), (5, False), (6, False), (7, True), (8, True)]
+)
+def test_qwen3_30b_awq_keeps_marlin_while_each_rank_gets_a_group(dry, tp, slower):
+    """At 4 and 8 stock vLLM starts, by halving the groups, and is left alone."""
+    config = sizes.QWEN3_30B_AWQ | {"num_hidden_layers": 7}
+    rank = build.build(dry, sizes.saved(config), tp, **OPTIONS)
+    assert any("Marlin" not in kernel for kernel in rank.kernels["moe"]) == slower
+
+
+def test_a_512_wide_shared_expert_in_block_fp8_at_tp8(dry):
+    shared = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "moe_intermediate_size": 512}
+    _, plan = planned(dry, sizes.R1 | shared, 8)
+    assert plan.ranks[0].weight_bytes == plan.ranks[1].weight_bytes
+
+
+def test_deepseek_v4_pro_at_tp16(dry):
+    whole = build.build(dry, sizes.saved(sizes.V4_PRO_ATTENTION), 8, **OPTIONS).weight_bytes / GIB
+    assert planned(dry, sizes.V4_PRO_ATTENTION, 16)[0] < 0.7 * whole
+
+
+@pytest.mark.parametrize("tp", [6, 7])
+def test_spare_ranks_sit_out_so_that_four_kv_heads_fill_them_all(dry, tp):
+    _, plan = planned(dry, sizes.LLAMA_70B | {"num_key_value_heads": 4}, tp)
+    assert plan.kv_tokens >= 0.96 * tp * 8 * GIB / (80 * 4 * 2 * 128 * 2)

@@ -1,0 +1,87 @@
+"""Families whose kernels cannot run on CPU, and kernel choices that only CUDA makes."""
+
+import numpy
+import pytest
+
+from tests.checkpoints import files, quantised, tiny, with_mtp
+from tests.dry import pieces
+
+BF16 = {"dtype": "bfloat16"}
+DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 5}}
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+
+
+def assert_pieces_add_up(dry, folder, tp, **options):
+    (whole,) = pieces.on_every_rank(
+        dry, folder, 1, pieces.output, **{**options, "enable_expert_parallel": False}
+    )
+    ranks = pieces.on_every_rank(dry, folder, tp, pieces.output, **options)
+    assert sum("mlp" in name or "ffn" in name or "moe" in name for name in whole) >= 2
+    assert sum("attn" in name for name in whole) >= 2
+    for name, expected in whole.items():
+        error = numpy.abs(sum(rank[name] for rank in ranks) - expected).max()
+        assert error < 1e-4 * numpy.abs(expected).max(), name
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v41", DSPARK),
+        ("deepseek_v41", DSPARK | {"enable_expert_parallel": True}),
+        ("deepseek_v4", MTP),
+        ("deepseek_v4", MTP | {"enable_expert_parallel": True}),
+    ],
+)
+def test_deepseek_v4_with_its_draft(dry, family, options):
+    whole = assert_pieces_add_up(dry, tiny(family), 3, **options)
+    assert any(name.startswith("draft") for name in whole)
+
+
+def test_more_ranks_than_output_groups(dry):
+    assert_pieces_add_up(dry, tiny("deepseek_v4", o_groups=2, num_attention_heads=4), 4)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_sparse_latent_attention(dry, family):
+    assert_pieces_add_up(dry, quantised(with_mtp(tiny(family)), "fp8_block"), 3, **BF16, **MTP)
+
+
+@pytest.mark.parametrize("family", ["kimi_k3_vl", "kimi_k25"])
+def test_kimi(dry, family):
+    assert_pieces_add_up(dry, tiny(family), 3)
+
+
+def test_a_delta_net_in_awq(dry):
+    config, tensors = files.read(folder := quantised(tiny("qwen3_5", linear_value_head_dim=128), "awq"))
+    config["quantization_config"]["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "lm_head"]
+    assert_pieces_add_up(dry, files.derive(folder, "ba", config, tensors), 3, **BF16)
+
+
+def shards(module):
+    """Each dequantised matrix that is split by columns or heads, split side first."""
+    import torch
+
+    from vllm_tppad.nogpu.cpu.quant import expert_weights
+
+    if hasattr(module, "_load_w2"):
+        plain = not module.quant_config
+        gate_up, down = (module.w13_weight, module.w2_weight) if plain else expert_weights(module)
+        return torch.cat([*gate_up.chunk(2, 1), down.mT], 2).transpose(0, 1).flatten(1).float()
+    if type(module).__name__ in ("MergedColumnParallelLinear", "QKVParallelLinear"):
+        return pieces.weight(module)
+    return pieces.weight(module).T if type(module).__name__ == "RowParallelLinear" else None
+
+
+@pytest.mark.parametrize(
+    "format", ["fp8_block", "awq", "gptq", "ct_w4a16_asym", "ct_fp8_channel", "modelopt_nvfp4"]
+)
+def test_each_row_is_on_one_rank_bit_for_bit(dry, format):
+    model = tiny("qwen2_moe", num_hidden_layers=1, hidden_size=512, num_attention_heads=4, num_experts=2)
+    (whole,) = pieces.on_every_rank(dry, quantised(model, format), 1, shards, **BF16)
+    ranks = pieces.on_every_rank(dry, quantised(model, format), 3, shards, **BF16)
+    assert len(whole) == 5
+    for name, matrix in whole.items():
+        assert sorted(row.tobytes() for rank in ranks for row in rank[name]) == sorted(
+            row.tobytes() for row in matrix
+        ), name

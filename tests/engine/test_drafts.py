@@ -1,0 +1,36 @@
+"""Speculative decoding. Drafted tokens are accepted by seeded chance, so a wrong draft shows in the output."""
+
+import pytest
+
+from tests.checkpoints import eagle, tiny, with_mtp
+
+BY_CHANCE = {
+    "num_speculative_tokens": 2,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_rates": [0.8, 0.5],
+}
+
+
+def check(exact, one_rank, target, **draft):
+    whole, _ = exact(target, 3, speculative_config=BY_CHANCE | draft)
+    assert whole.tokens != one_rank(target).tokens
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "nemotron_h"])
+def test_mtp(exact, one_rank, family):
+    check(exact, one_rank, with_mtp(tiny(family)), method="mtp")
+
+
+@pytest.mark.parametrize(("method", "version"), [("eagle", 1), ("eagle3", 3)])
+def test_eagle(exact, one_rank, method, version):
+    check(exact, one_rank, tiny("llama"), method=method, model=eagle(version))
+
+
+def test_a_separate_model_has_its_own_layout(exact, one_rank):
+    draft = tiny("llama", num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2)
+    check(exact, one_rank, tiny("qwen3"), method="draft_model", model=draft)
+
+
+def test_only_the_draft_is_uneven(exact, one_rank):
+    even = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 384, "vocab_size": 384}
+    check(exact, one_rank, tiny("qwen3", **even), method="draft_model", model=tiny("qwen3", vocab_size=384))

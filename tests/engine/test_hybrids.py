@@ -1,0 +1,41 @@
+"""Models with recurrent layers, layers of several shapes or a vision tower, against one rank."""
+
+import pytest
+
+from tests.checkpoints import image_prompt, tiny
+
+HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybrid"]
+HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv"]
+TOWERS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "llama4_vl", "internvl"]
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_three_ranks_equal_one(exact, family):
+    exact(tiny(family), 3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "nemotron_h"])
+def test_more_ranks_than_groups(exact, family):
+    exact(tiny(family), 5)
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_an_image(exact, family):
+    exact(tiny(family), 3, prompts=[image_prompt(family)], trust_remote_code=family == "internvl")
+
+
+def test_a_data_parallel_tower_is_left_whole(exact):
+    exact(tiny("qwen3_vl"), 3, prompts=[image_prompt("qwen3_vl")], mm_encoder_tp_mode="data")
+
+
+@pytest.mark.parametrize("tp", [2, 5])
+def test_real_weights_describe_an_image(exact, tp):
+    from PIL import Image
+
+    prompt = {
+        "prompt": "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:",
+        "multi_modal_data": {"image": Image.new("RGB", (64, 64), "red")},
+    }
+    options = {"mm_processor_kwargs": {"do_image_splitting": False}, "limit_mm_per_prompt": {"image": 1}}
+    whole, _ = exact("HuggingFaceTB/SmolVLM-256M-Instruct", tp, prompts=[prompt], max_tokens=6, **options)
+    assert "red" in whole.texts[0].lower()

@@ -1,0 +1,43 @@
+"""Adapters that are loaded while the engine runs, against the model that they were merged into."""
+
+import functools
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import lora, merged, tiny
+from tests.checkpoints.additions import PROJECTIONS
+from vllm_tppad.nogpu import engine
+
+
+def adapted(model, adapter, tp):
+    from vllm.lora.request import LoRARequest
+
+    llm = engine.start(
+        model, tensor_parallel_size=tp, skip_tokenizer_init=True, enable_lora=True, lora_dtype="auto"
+    )
+    before = engine.generate(llm)
+    request = LoRARequest("adapter", 1, adapter)
+    llm.llm_engine.add_lora(request)
+    llm.generate = functools.partial(llm.generate, lora_request=request)
+    return before, engine.generate(llm)
+
+
+@pytest.mark.parametrize(("family", "tp"), [("llama", 3), ("qwen3", 5), ("phi3", 3)])
+def test_an_adapter_equals_the_merged_model(cpu, one_rank, family, tp):
+    model = tiny(family)
+    targets = [name for name in PROJECTIONS if name != "qkv_proj"]  # Phi-3's is wrong on one rank too
+    ((before, after),) = cpu.run(adapted, 1, model, lora(model, targets), tp)
+    assert engine.difference(before, one_rank(model)) < 1e-4
+    assert engine.difference(after, one_rank(merged(model, targets))) < 1e-4
+
+
+def test_a_short_matrix_is_an_error(cpu):
+    model = tiny("qwen3")
+    path = f"{lora(model, seed=1)}/adapter_model.safetensors"
+    matrices = {
+        name: m[:-32].clone() if "q_proj.lora_B" in name else m.clone() for name, m in load_file(path).items()
+    }
+    save_file(matrices, path)
+    with pytest.raises(Exception, match=r"qkv_proj has shape \(224, 8\)"):
+        cpu.run(adapted, 1, model, lora(model, seed=1), 3)

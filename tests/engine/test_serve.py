@@ -1,0 +1,118 @@
+"""Plain `vllm serve`, with spawned workers, over HTTP."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.checkpoints import tiny
+from vllm_tppad.errors import Refused
+from vllm_tppad.nogpu import engine
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(log, *arguments):
+    command = [Path(sys.executable).with_name("vllm"), "serve", *map(str, arguments)]
+    env = {**os.environ, **LOOPBACK, "VLLM_TPPAD_PLATFORM": "cpu"}
+    with log.open("w") as output:
+        server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_smollm2_on_two_nodes_answers_as_one_rank(one_rank, tmp_path):
+    prompt, port, log = "The capital of France is", free_port(), tmp_path / "head.log"
+    common = [SMOL, "-tp", 2, "--dtype", "float32", "--max-model-len", 256, "--enforce-eager"]
+    common += ["--kv-cache-memory-bytes", engine.DEFAULTS["kv_cache_memory_bytes"], "--block-size", 32]
+    common += ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with (
+        serving(log, *common, "--host", "127.0.0.1", "--port", port) as head,
+        serving(tmp_path / "other.log", *common, "--node-rank", 1, "--headless") as other,
+    ):
+        while "Application startup complete" not in log.read_text():
+            assert head.poll() is other.poll() is None, log.read_text()
+            time.sleep(0.5)
+        request = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 8, "logprobs": 0}
+        (answer,) = requests.post(
+            f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=120
+        ).json()["choices"]
+    whole = one_rank(SMOL, prompts=[prompt])
+    assert answer["text"] == whole.texts[0]
+    assert answer["logprobs"]["token_logprobs"] == pytest.approx(whole.logprobs[0], abs=1e-4)
+    assert log.read_text().count("TP 2 does not divide 9 attention heads in 3 KV groups") == 1
+    assert f"KV cache size: {2 * whole.kv_tokens + 32:,} tokens" in log.read_text()
+
+
+def node(model, fault):
+    """Each rank reads the config for itself, as a node does. The second has the fault."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    from vllm_tppad import layout
+    from vllm_tppad.patches import peers
+
+    DefaultModelLoader.load_weights = lambda *args: time.sleep(600)
+    peers.PATIENCE = timedelta(seconds=3)
+    if os.environ["RANK"] == "1":
+        layout.VERSION += fault == "version"
+        os.environ.update({"off": {"VLLM_TPPAD": "0"}, "missing": {"VLLM_PLUGINS": "none"}}.get(fault, {}))
+    engine.start(model, skip_tokenizer_init=True)
+
+
+def test_a_node_of_another_layout_version(cpu):
+    with pytest.raises(Refused, match=r"layout version \d .* and this one version \d"):
+        cpu.run(node, 2, tiny("llama", intermediate_size=1001), "version")
+
+
+@pytest.mark.parametrize("fault", ["off", "missing"])
+def test_a_node_without_the_plugin_that_stock_would_let_start(cpu, fault):
+    from tests.checkpoints import quantised
+
+    model = quantised(tiny("qwen3", num_hidden_layers=2, head_dim=64, num_key_value_heads=2), "fp8_block")
+    with pytest.raises(Refused, match="rank 1 does not answer for it"):
+        cpu.run(node, 2, model, fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("os.environ['VLLM_TPPAD'] = '0'", "VLLM_TPPAD turns off on this worker"),
+        (
+            "import vllm_tppad.layout; vllm_tppad.layout.VERSION += 1",
+            "Install the same release on every node",
+        ),
+        ("sys.modules['vllm_tppad'] = None", "ModuleNotFoundError"),
+    ],
+)
+def test_a_worker_that_is_sent_the_config_as_under_ray(cpu, fault, error):
+    def stamp(model):
+        from vllm.engine.arg_utils import EngineArgs
+
+        config = EngineArgs(model, tensor_parallel_size=3, skip_tokenizer_init=True).create_engine_config()
+        return pickle.dumps(config.model_config.hf_config.tppad)
+
+    code = f"import os, pickle, sys; {fault}; pickle.load(sys.stdin.buffer)"
+    worker = subprocess.run(
+        [sys.executable, "-c", code], input=cpu.run(stamp, 1, tiny("llama"))[0], capture_output=True
+    )
+    assert error in worker.stderr.decode()

@@ -1,0 +1,136 @@
+"""Properties of the dealing, over sizes that no model has."""
+
+import math
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.formats import PLAIN, PLAIN_EXPERTS, Format
+from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.spans import Span
+
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+ranks, turns = st.integers(2, 64), st.integers(0, 130)
+units = st.sampled_from([1, 1, 1, 2, 4])
+heads = st.builds(
+    lambda kv, group, *rest: Heads(kv * group, kv, *rest),
+    st.integers(1, 40),
+    st.integers(1, 16),
+    units,
+    units,
+    st.booleans(),
+    st.just("any"),
+    st.booleans(),
+)
+FP8 = Format(128, 128, 128, refined_by="a slower kernel")
+formats = st.sampled_from(
+    [PLAIN, PLAIN_EXPERTS, FP8, Format(8, 128, 128), Format(1, 16, 128), Format(1, 32, 256)]
+)
+widths = st.integers(1, 1000).map(lambda n: 32 * n) | st.integers(1, 5000)
+columns = st.builds(Columns, widths, formats, st.booleans())
+
+
+def owned(span):
+    return range(span.start, span.start + span.size)
+
+
+@quick
+@given(heads, ranks, turns)
+def test_each_query_head_has_one_owner_which_holds_its_kv_head(heads, ranks, turn):
+    spans, group = heads.spans(ranks, turn), heads.query // heads.kv
+    assert sorted(head for query, _ in spans for head in owned(query)) == list(range(heads.query))
+    for query, kv in spans:
+        local_group, rest = divmod(query.built, kv.built)
+        assert rest == 0
+        for local in range(query.built):
+            if local < query.size:
+                assert kv.start + local // local_group == (query.start + local) // group
+            else:  # a head of zeros reads a KV head of zeros
+                assert local // local_group >= kv.size
+
+
+@quick
+@given(heads, ranks, turns)
+def test_heads_that_share_a_block_stay_together(heads, ranks, turn):
+    for query, kv in heads.spans(ranks, turn):
+        assert query.start % heads.query_unit == query.built % heads.query_unit == 0
+        assert kv.start % heads.kv_unit == kv.built % heads.kv_unit == 0
+
+
+@quick
+@given(st.integers(1, 8), st.integers(0, 63), ranks, st.integers(1, 100))
+def test_rotation_keeps_the_ranks_within_one_kv_head(each, extra, ranks, layers):
+    kv = each * ranks + extra % ranks
+    heads = Heads(4 * kv, kv)
+    by_layer = [heads.spans(ranks, turn) for turn in range(layers)]
+    totals = [sum(layer[rank].kv.built for layer in by_layer) for rank in range(ranks)]
+    assert sum(totals) == kv * layers
+    assert totals[0] == max(totals) <= min(totals) + 1
+
+
+@quick
+@given(st.integers(1, 16), st.integers(1, 16), ranks)
+def test_sitting_out_is_shared_equally_and_widens_no_layer(kv, group, ranks):
+    assume(kv < ranks and group >= ranks // kv)
+    heads, repeated = Heads(kv * group, kv), Heads(kv * group, kv, cached=False)
+    assert heads.spans(ranks, 0)[0].query.built == repeated.spans(ranks, 0)[0].query.built
+    by_layer = [heads.spans(ranks, turn) for turn in range(ranks)]
+    assert {sum(layer[rank].kv.size for layer in by_layer) for rank in range(ranks)} == {ranks - ranks % kv}
+
+
+@quick
+@given(st.integers(1, 16), st.integers(1, 8), ranks, turns)
+def test_an_even_split_of_heads_is_stocks(kv, group, ranks, turn):
+    heads = Heads(math.lcm(kv, ranks) * group, kv)
+    assume(heads.even(ranks))
+    for rank, (query, keys) in enumerate(heads.spans(ranks, turn)):
+        assert (query.start, query.size) == (rank * heads.query // ranks, heads.query // ranks)
+        assert (keys.start, keys.size) == (rank * kv // ranks, max(1, kv // ranks))
+
+
+@quick
+@given(columns, ranks, turns)
+def test_each_column_has_one_owner(columns, ranks, turn):
+    spans = sorted((span for span in columns.spans(ranks, turn) if span.size), key=lambda span: span.start)
+    assert [span.start for span in spans] == [0, *(span.start + span.size for span in spans[:-1])]
+    assert sum(span.size for span in spans) == columns.total
+
+
+@quick
+@given(columns, ranks, turns)
+def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks, turn):
+    for span in columns.spans(ranks, turn):
+        block = math.gcd(columns.format.block, span.built)
+        assert block == columns.format.block or (
+            columns.refinable and columns.format.refined_by and block >= 32
+        )
+        assert span.start % block == 0
+
+
+@quick
+@given(st.integers(1, 400), ranks, formats, st.integers(1, 100))
+def test_rotation_keeps_the_ranks_within_one_unit_and_spends_no_zeros(blocks, ranks, format, layers):
+    columns = Columns(256 * (blocks + ranks), format)
+    totals = Counter()
+    for turn in range(layers):
+        totals.update(dict(enumerate(span.built for span in columns.spans(ranks, turn))))
+    assert totals.total() == columns.total * layers
+    assert max(totals.values()) - min(totals.values()) <= columns.unit(ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "unit", "slower"), [(7, 128, False), (16, 128, False), (24, 64, True), (48, 32, True)]
+)
+def test_experts_keep_whole_blocks_until_those_would_cost_memory(ranks, unit, slower):
+    experts = Columns(2048, FP8, refinable=True)
+    assert (experts.unit(ranks), bool(experts.slower_kernel(ranks))) == (unit, slower)
+
+
+def test_a_span_scales_to_a_short_last_block_but_not_to_part_of_one():
+    assert Span(320, 256, 64, 128).scaled(Fraction(1, 128)) == Span(3, 2, 1, 1)
+    with pytest.raises(ValueError, match="covers 128"):
+        Span(384, 64, 128, 128).scaled(Fraction(1, 128))

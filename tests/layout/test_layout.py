@@ -1,0 +1,73 @@
+"""Which axes of a config count as uneven, and what the user is told."""
+
+import subprocess
+import sys
+
+import pytest
+
+from vllm_tppad.layout import Layout, model
+from vllm_tppad.layout.formats import PLAIN, Quantisation
+
+BLOCK_FP8 = Quantisation.read("fp8", {"weight_block_size": [128, 128]}, False)
+DENSE = {"num_hidden_layers": 80, "intermediate_size": 28672, "vocab_size": 128256}
+MOE = DENSE | {"num_experts": 128, "moe_intermediate_size": 768, "mlp_only_layers": []}
+
+
+def layout(config, tp, quantisation=Quantisation(), heads=(64, 8, 128), **options):  # noqa: B008
+    return Layout(model.read(config, [heads], quantisation), tp, **options)
+
+
+def kinds(layout):
+    return {axis.kind for axis in layout.uneven()}
+
+
+@pytest.mark.parametrize(
+    ("tp", "uneven"), [(8, set()), (32, set()), (7, {"attention", "vocabulary"}), (3, {"attention", "mlp"})]
+)
+def test_only_what_does_not_divide_is_uneven(tp, uneven):
+    assert kinds(layout(DENSE, tp)) == uneven
+
+
+def test_a_width_that_no_layer_uses_does_not_count():
+    assert kinds(layout(MOE | {"intermediate_size": 1001}, 4)) == set()
+    assert kinds(layout(MOE | {"intermediate_size": 1001, "mlp_only_layers": [0]}, 4)) == {"mlp"}
+
+
+def test_experts_are_split_over_data_parallel_ranks_unless_they_are_dealt_whole():
+    assert kinds(layout(MOE, 1, dp=5)) == {"experts"}
+    assert kinds(layout(MOE, 1, dp=5, expert_parallel=True)) == set()
+
+
+def test_a_block_counts_only_in_modules_that_are_quantised():
+    config = DENSE | {"intermediate_size": 18432}
+    assert kinds(layout(config, 32, BLOCK_FP8)) == {"mlp"}
+    for ignored in (r"re:.*mlp\..*_proj", "model.layers.*.mlp", "down_proj"):
+        skipped = Quantisation.read("fp8", {"weight_block_size": [128, 128], "ignore": [ignored]}, False)
+        assert kinds(layout(config, 32, skipped)) == set()
+    first = Quantisation.read("fp8", {"weight_block_size": [128, 128], "ignore": ["layers.0."]}, False)
+    assert layout(config, 32, first).model.format("mlp") != PLAIN
+
+
+def test_heads_that_would_split_a_block_are_uneven_although_stock_starts():
+    assert kinds(layout(DENSE, 8, BLOCK_FP8, heads=(32, 8, 64))) == {"attention"}
+
+
+def test_the_summary_gives_the_costs():
+    line = layout(DENSE, 7).summary()
+    assert "\n" not in line
+    assert "64 attention heads in 8 KV groups (8 to 16 a rank, the widest does 1.75x" in line
+    assert "NCCL" in line
+    assert "NCCL" not in layout(DENSE, 6).summary()
+    narrow = layout(MOE, 12, BLOCK_FP8).summary()
+    assert "Triton FP8" in narrow
+    assert "--enable-expert-parallel" in narrow
+
+
+def test_a_refusal_names_the_nearest_sizes_that_lack_its_cause():
+    assert "size 4 and --tensor-parallel-size 8" in str(layout(DENSE, 6).refusal("cause"))
+    assert "size 4 and --tensor-parallel-size 7" in str(layout(DENSE, 6).refusal("cause", ["mlp"]))
+
+
+def test_the_arithmetic_imports_neither_vllm_nor_torch():
+    code = "import sys, vllm_tppad.layout.deepep; assert not {'torch', 'vllm'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
