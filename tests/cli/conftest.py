@@ -7,12 +7,16 @@ from vllm_tppad import cli
 
 
 @pytest.fixture
-def command(launcher, monkeypatch, capsys):
-    """Runs `vllm-tppad ARGUMENTS` as on a machine with no GPU, on the session's launchers."""
+def command(launcher, monkeypatch, capsys, tmp_path_factory):
+    """Runs `vllm-tppad ARGUMENTS` as on a machine with no GPU, on the session's launchers.
+
+    `plan` asks for a launcher that is not warmed up, and gets the dry H100.
+    """
     monkeypatch.setattr(
-        cli.common, "launch", lambda platform, verbose: nullcontext(launcher(platform.lower()))
+        cli.common, "launch", lambda platform, verbose: nullcontext(launcher((platform or "h100").lower()))
     )
     monkeypatch.setattr(cli.common, "local_gpus", list)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
     def run(*arguments):
         capsys.readouterr()

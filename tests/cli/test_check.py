@@ -33,6 +33,11 @@ def test_weights_that_do_not_fit(command, tmp_path):
     assert ran.code == 1 and "131.42 GiB of weights" in ran.error and "79.65 GiB" in ran.error
 
 
+def test_the_cache_gets_vllms_default_share_of_the_memory_given(command, llama):
+    ran = command("check", llama, "--gpu-memory", 50, "--max-model-len", 4096)
+    assert "13.48 GiB" in ran.out and "in 33.52 GiB a GPU" in ran.out  # with 3 GiB set aside
+
+
 def test_the_plugins_refusal_is_reported(command, llama):
     ran = command("check", llama, "-tp", 3, "--load-format", "sharded_state")
     assert ran.code == 1 and "--tensor-parallel-size 4" in ran.error

@@ -48,7 +48,7 @@ def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
     config = given.create_model_config()
     get_model_architecture(config)  # imports the model's code, likewise
     model = replace(describe(config), layers=config.get_total_num_hidden_layers())
-    built, refused = _measure(arguments, candidates(model, config.is_moe, gpus, gpu.per_node), gpu)
+    built, refused = _measure(arguments, candidates(model, config.get_num_experts(), gpus, gpu.per_node), gpu)
     found = Survey(
         model=model,
         length=config.max_model_len,
@@ -63,7 +63,9 @@ def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
     if not rows or any(row.fits for row in rows):
         return found
     counts = min(row.more_gpus(gpu.per_node) for row in rows)
-    larger, _ = _measure(arguments, [Split(tp) for tp in counts if gpus < tp <= MOST_GPUS], gpu)
+    # Narrow experts are padded, so the second try keeps them whole.
+    tries = [Split(tp, ep=tp > counts[0] and tp <= found.experts) for tp in counts if gpus < tp <= MOST_GPUS]
+    larger, _ = _measure(arguments, tries, gpu)
     return replace(found, larger=next((b for b in larger if Capacity(b, gpu, found.length).fits), None))
 
 

@@ -150,7 +150,8 @@ def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
     if others := [other.name for other in comparison.other_gpus() if other.name != gpu.name]:
         _say(f"By its memory, it would fit {count} x {' or '.join(others)}.")
     if not survey.larger:
-        return _say("Try a quantised checkpoint, or plan for more GPUs.")
+        more = "".join(f", or plan for {gpus} or more GPUs" for gpus in least.more_gpus(gpu.per_node)[:1])
+        return _say(f"Try a quantised checkpoint{more}.")
     row = Capacity(survey.larger, gpu, survey.length)
     gpus, host = row.built.split.gpus, row.fullest.host
     tables = f" and {size(host)} on the host" * bool(host)

@@ -1,18 +1,32 @@
-"""Skip work that a build does only for the sake of running, which is half of a dry build's time."""
+"""Skip work that changes no parameter and no cache. It is over half of a dry build's time."""
 
 import sys
+from typing import Any
 from unittest import mock
 
-_NEEDLESS = (
-    "torch.nn.Linear.reset_parameters",  # of the Transformers backend's meta tensors
-    "vllm.model_executor.model_loader.utils.record_metadata_for_reloading",
-)
+from vllm.model_executor.models.transformers.base import Base
+
+from vllm_tppad.patches.shown import shown
+
+_STAND_INS = {
+    "gc.collect": lambda *_: 0,  # in a fork, it would copy the whole heap
+    "torch.nn.Linear.reset_parameters": lambda _: None,  # of meta tensors
+    "vllm.model_executor.custom_op.CustomOp.maybe_compile": lambda _, function, **__: function,
+    "vllm.model_executor.model_loader.utils.record_metadata_for_reloading": lambda _: None,
+    "vllm.model_executor.models.registry._run_in_subprocess": lambda inspect: inspect(),
+}
 
 
 def take() -> None:
     """For the rest of this process, which must build on the dry GPU and end soon."""
-    mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
-    for target in _NEEDLESS:
-        mock.patch(target, lambda _: None).start()
-    mock.patch("vllm.model_executor.custom_op.CustomOp.maybe_compile", lambda _, fn, **__: fn).start()
+    for target, stand_in in _STAND_INS.items():
+        mock.patch(target, stand_in).start()
     sys.modules.setdefault("vllm.tilelang_utils", mock.MagicMock())  # it parses its kernels on import
+    find_classes = Base._pre_trained_model_classes.func
+
+    def from_one_layer(self: Any) -> Any:
+        """The Transformers backend builds the model an extra time, to learn its classes."""
+        with shown(self.text_config, {"num_hidden_layers": 1}):
+            return find_classes(self)
+
+    Base._pre_trained_model_classes.func = from_one_layer

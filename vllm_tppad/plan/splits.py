@@ -40,12 +40,12 @@ class Split:
         return " x ".join(sizes or ["TP 1"]) + " + EP" * self.ep
 
 
-def candidates(model: Model, moe: bool, gpus: int, per_node: int) -> list[Split]:
+def candidates(model: Model, experts: int, gpus: int, per_node: int) -> list[Split]:
     """TP over all the GPUs, stock's largest TP, a pipeline of stock's TP, and expert parallelism."""
     stock = [tp for tp in range(1, gpus + 1) if not Layout(model, tp).uneven()]
     stages = [tp for tp in stock if gpus % tp == 0 and 1 < gpus // tp <= min(model.layers, MOST_STAGES)]
     chosen = [tp for tp in stages if tp <= per_node][-1:] or stages[:1]  # a stage keeps to a node if it can
     splits = [Split(gpus), Split(stock[-1]), *(Split(tp, pp=gpus // tp) for tp in chosen)]
-    if moe and gpus > 1:
+    if 1 < gpus <= experts:
         splits += [Split(gpus, ep=True), Split(1, dp=gpus, ep=True)]
     return list(dict.fromkeys(splits))

@@ -1,0 +1,125 @@
+import json
+import os
+import shlex
+
+import pytest
+
+from tests.checkpoints import quantised, tiny
+from tests.cli.test_errors import python
+from tests.test_nogpu import LLAMA_70B, saved
+from vllm_tppad import cli
+from vllm_tppad.nogpu.dry import build
+
+NEMO = LLAMA_70B | {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "hidden_size": 5120,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "vocab_size": 131072,
+    "max_position_embeddings": 1_024_000,
+    "sliding_window": None,
+}
+SMALL = LLAMA_70B | {"num_hidden_layers": 3}
+
+
+def planned(command, *arguments):
+    return json.loads(command("plan", *arguments, "--json").out)
+
+
+def test_a_config_that_asks_for_too_long_a_context(command, dry, tmp_path):
+    """The whole command, in a process of its own, against the length that the engine fits."""
+    folder = saved(tmp_path, NEMO)
+    arguments = ["plan", str(folder), "--gpus", "2", "--gpu", "h100"]
+    ended = python(f"raise SystemExit(main({arguments}))", os.environ | {"COLUMNS": "80"})
+    text = " ".join(ended.stdout.split())
+    assert ended.returncode == 0, ended.stderr
+    assert "context of 1,024,000 tokens does not fit" in text and "trained" in text and "131,072 6" in text
+    assert text.endswith("--tensor-parallel-size 2 --max-model-len auto")
+    assert all(len(line) <= 80 for line in ended.stdout.splitlines() if str(folder) not in line)
+
+    options = {"max_model_len": -1, "gpu_memory_utilization": 1}
+    reserve = cli.common.choose_gpu("H100", None).working_memory
+    rank = build.build(dry, folder, 2, **options)
+    (engine,) = dry.run(lambda: build.plan_here(build.configure(folder, 2, **options), [rank], reserve), 1)
+    assert f"fits is about {engine.max_model_len:,}." in text
+
+
+@pytest.mark.parametrize(
+    "model, gpus, layout",
+    [
+        (lambda: tiny("gemma3"), 3, "TP 3"),
+        (lambda: tiny("gpt_oss"), 2, "PP 2"),
+        (lambda: tiny("deepseek_v32"), 3, "TP 3 + EP"),
+        (lambda: tiny("qwen3_next"), 3, "TP 3"),
+        (lambda: tiny("nemotron_h"), 2, "DP 2 + EP"),
+        (lambda: tiny("deepseek_v41"), 3, "TP 3"),
+        (lambda: tiny("qwen2_5_vl"), 3, "TP 3"),
+        (lambda: quantised(tiny("qwen3"), "awq"), 3, "TP 3"),
+    ],
+    ids=["sliding", "pipeline", "sparse MLA", "delta net", "Mamba", "Engram", "vision", "quantised"],
+)
+def test_weights_and_cache_are_the_engines(command, dry, model, gpus, layout):
+    flags = "--kv-cache-memory-bytes", 1 << 30, "--max-model-len", 300
+    row = next(r for r in planned(command, model(), "--gpus", gpus, *flags)["layouts"] if r["name"] == layout)
+    engine = build.plan(
+        dry,
+        model(),
+        row["tp"],
+        ranks=sorted({0, row["tp"] * row["pp"] - 1}),
+        kv_cache_memory_bytes=1 << 30,
+        max_model_len=300,
+        pipeline_parallel_size=row["pp"],
+        data_parallel_size=row["dp"],
+        enable_expert_parallel=row["ep"],
+    )
+    assert row["weight_bytes"] == pytest.approx(max(rank.weight_bytes for rank in engine.ranks), rel=0.02)
+    assert row["host_bytes"] == engine.ranks[0].host_bytes
+    assert row["kv_tokens"] == engine.kv_tokens * row["dp"]
+    assert row["kv_bytes_per_token"] == pytest.approx(engine.kv_bytes_per_token, rel=1e-3)
+
+
+def test_the_recommended_line_is_quoted_and_will_start(command, tmp_path):
+    (folder := tmp_path / "it's $(my) model").mkdir()
+    flags = ["--kv-cache-dtype", "fp8", "--served-model-name", "a; b"]
+    found = planned(command, saved(folder, SMALL) / "config.json", "--gpus", 3, *flags)
+    words = shlex.split(found["command"])
+    assert words == ["vllm", "serve", str(folder), "--tensor-parallel-size", "3", *flags]
+    assert [row["name"] for row in found["layouts"]] == ["TP 3", "TP 2", "PP 3"]
+    assert found["layouts"][0]["kv_bytes_per_token"] == 8 * 2 * 128  # 8 KV heads in 3 layers, one byte each
+    assert f"KV cache: {found['layouts'][0]['kv_tokens']:,} tokens" in command("check", *words[2:]).out
+
+
+def test_when_nothing_fits_it_says_what_does(command, tmp_path):
+    ran = command("plan", saved(tmp_path, SMALL), "--gpus", 1, "--gpu-memory", "8GB")
+    assert ran.code == 1 and "does not fit" in ran.error
+    assert "It fits 2 x H100 at TP 2" in ran.out and "RTX 3090" in " ".join(ran.out.split())
+
+
+def test_a_layout_that_will_not_start_is_not_recommended(command, tmp_path):
+    found = planned(command, saved(tmp_path, SMALL), "--gpus", 3, "--load-format", "sharded_state")
+    assert "even split" in found["refused"]["TP 3"] and found["recommended"] == "TP 2"
+
+
+def test_a_second_run_builds_nothing_until_the_config_changes(command, monkeypatch, tmp_path):
+    first = planned(command, saved(tmp_path, SMALL), "--gpus", 1)
+    monkeypatch.setattr(cli.common, "launch", None)
+    assert planned(command, tmp_path, "--gpus", 1, "--batch", 2) == first | {"batch": 2}
+    assert command("plan", saved(tmp_path, SMALL | {"vocab_size": 256}), "--gpus", 1).code == 2
+
+
+@pytest.mark.parametrize(
+    "config, flags, cause",
+    [
+        (SMALL, ["-tp", 2], "chooses --tensor-parallel-size itself"),
+        (SMALL, ["--max-modle-len", 5], "--max-modle-len"),
+        (SMALL, ["--max-model-len", "1M"], "greater than the derived max_model_len"),
+        (SMALL | {"hidden_size": "wide"}, [], "hidden_size"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, [], "trust"),
+    ],
+)
+def test_what_vllm_cannot_read_is_one_line(command, tmp_path, config, flags, cause):
+    ran = command("plan", saved(tmp_path, config), "--gpus", 2, *flags)
+    assert ran.code == 2 and cause in ran.error
