@@ -35,7 +35,35 @@ QWEN3_30B_AWQ = sizes("Qwen3MoeForCausalLM", "qwen3_moe", 48, 2048, 32, 4, 6144,
 V4_PRO_ATTENTION = deepseek_v4.FAMILIES["deepseek_v4"] | dict(  # four layers at Pro's widths
     hidden_size=7168, num_attention_heads=128, o_groups=16, o_lora_rank=1024, moe_intermediate_size=3072
 )
+V41_FLASH = deepseek_v4.FAMILIES["deepseek_v41"] | dict(
+    vocab_size=129280,
+    hidden_size=5120,
+    num_hidden_layers=40,
+    num_attention_heads=64,
+    q_lora_rank=1280,
+    o_lora_rank=1024,
+    moe_intermediate_size=2304,
+    n_routed_experts=384,
+    num_experts_per_tok=6,
+    compress_ratios=[0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+    kv_source_layer_ids=[2, 8, 14, 20],
+    index_source_layer_ids=[2, 8, 14, *range(20, 40, 4)],
+    candidate_source_layer_id=20,
+    engram_layer_ids=[1, 14],
+    engram_num_embeddings=[384006168, 384016682],
+    engram_vocab_size=16000000,
+    engram_head_dim=256,
+    num_nextn_predict_layers=3,
+    dspark_target_layer_ids=[37, 38, 39],
+    dspark_markov_rank=256,
+    dspark_n_routed_experts=128,
+    dspark_num_experts_per_tok=3,
+)
 
 
 def saved(config):
+    if config["model_type"] == "deepseek_v41":
+        outside = {key: config[key] for key in deepseek_v4.OUTSIDE_TEXT_CONFIG}
+        inside = {key: value for key, value in config.items() if key not in outside}
+        config = outside | {"text_config": inside | {"model_type": "deepseek_v41_text"}}
     return files.write(files.new_folder("sizes"), config, {})

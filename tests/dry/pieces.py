@@ -26,8 +26,8 @@ def loaded(folder, tp, rank, options, visit):
             return {name: value.numpy() for name, module in modules if (value := visit(module)) is not None}
 
 
-def on_every_rank(dry, folder, tp, visit, **options):
-    return list(dry.map(lambda rank: loaded(folder, tp, rank, options, visit), range(tp), at_once=2))
+def on_every_rank(dry, folder, tp, visit, env=None, **options):
+    return list(dry.map(lambda rank: loaded(folder, tp, rank, options, visit), range(tp), 2, env))
 
 
 def inputs(width, seed=0):

@@ -1,4 +1,4 @@
-"""Full-size models on the dry H100: vLLM's real checks, kernel choices and cache planning, with no weights."""
+"""Full-size models on the dry H100: vLLM's real checks, kernel choices and cache planning."""
 
 import pytest
 
@@ -67,3 +67,15 @@ def test_deepseek_v4_pro_at_tp16(dry):
 def test_spare_ranks_sit_out_so_that_four_kv_heads_fill_them_all(dry, tp):
     _, plan = planned(dry, sizes.LLAMA_70B | {"num_key_value_heads": 4}, tp)
     assert plan.kv_tokens >= 0.96 * tp * 8 * GIB / (80 * 4 * 2 * 128 * 2)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "expert_parallel"), [("h100", False), ("h100", True), ("h200", False), ("gb10", True)]
+)
+def test_deepseek_v41_flash_on_three_with_its_draft_and_tower(launcher, gpu, expert_parallel):
+    draft = {"method": "dspark", "num_speculative_tokens": 5}
+    options = OPTIONS | {"enable_expert_parallel": expert_parallel, "speculative_config": draft}
+    ranks = list(build.build_ranks(launcher(gpu), sizes.saved(sizes.V41_FLASH), 3, range(3), **options))
+    weights = [rank.weight_bytes / GIB for rank in ranks]
+    assert 93 < min(weights) <= max(weights) < min(1.03 * min(weights), 99)
+    assert sum(rank.host_bytes for rank in ranks) / GIB == pytest.approx(189, abs=1)

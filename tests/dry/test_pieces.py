@@ -52,6 +52,13 @@ def test_kimi(dry, family):
     assert_pieces_add_up(dry, tiny(family), 3)
 
 
+def test_mxfp4_experts_that_stock_splits_inside_a_block(dry):
+    folder = quantised(tiny("deepseek_v2", moe_intermediate_size=288, n_shared_experts=8), "ct_mxfp4")
+    assert_pieces_add_up(dry, folder, 2, **BF16)
+    with pytest.raises(AssertionError, match="routed_experts"):
+        assert_pieces_add_up(dry, folder, 2, env={"VLLM_TPPAD": "0"}, **BF16)
+
+
 def test_a_delta_net_in_awq(dry):
     config, tensors = files.read(folder := quantised(tiny("qwen3_5", linear_value_head_dim=128), "awq"))
     config["quantization_config"]["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "lm_head"]

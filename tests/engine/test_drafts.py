@@ -1,4 +1,4 @@
-"""Speculative decoding. Drafted tokens are accepted by seeded chance, so a wrong draft shows in the output."""
+"""Speculative decoding. Drafts are accepted by seeded chance, so a wrong one shows in the output."""
 
 import pytest
 

@@ -14,9 +14,16 @@ def test_three_ranks_equal_one(exact, family):
     exact(tiny(family), 3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "nemotron_h"])
-def test_more_ranks_than_groups(exact, family):
-    exact(tiny(family), 5)
+@pytest.mark.parametrize(
+    ("family", "tp", "sizes"),
+    [
+        ("qwen3_next", 4, {"linear_num_key_heads": 2}),  # whose groups cannot be repeated
+        ("qwen3_5", 3, {"linear_num_key_heads": 2}),
+        ("nemotron_h", 3, {"n_groups": 2}),
+    ],
+)
+def test_more_ranks_than_groups(exact, family, tp, sizes):
+    exact(tiny(family, **sizes), tp)
 
 
 @pytest.mark.parametrize("family", TOWERS)

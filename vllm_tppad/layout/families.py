@@ -159,6 +159,9 @@ RECURRENT = {
     ("linear_attn_config.num_heads",): KDA,
 }
 
+# Arguments that a model type passes to a block's constructor, and that its config does not state.
+IMPLIED = {"qwen3_next": {"gqa_interleaved_layout": True}}
+
 # Keys of a text config.
 MLP_WIDTH = ("intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts")

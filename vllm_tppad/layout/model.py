@@ -1,6 +1,5 @@
 """The axes that tensor parallelism splits in a model, read from its config."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -39,9 +38,12 @@ class Model:
 def lookup_in(config: Mapping[str, Any]) -> Lookup:
     """Finds the first of some dotted names that a config sets."""
 
+    def get(name: str) -> Any:
+        outer, _, key = name.rpartition(".")
+        return ((config.get(outer) or {}) if outer else config).get(key)
+
     def lookup(names: Names) -> Any:
-        values = (functools.reduce(lambda d, k: (d or {}).get(k), n.split("."), config) for n in names)
-        return next((value for value in values if value is not None), None)
+        return next((value for value in map(get, names) if value is not None), None)
 
     return lookup
 
@@ -53,7 +55,7 @@ def read(
     vision: Mapping[str, Any] | None = None,
 ) -> Model:
     """`config` is the text model's; `attention` has each kind of layer's heads, KV heads and head size."""
-    get = lookup_in(config)
+    get = lookup_in({**config, **families.IMPLIED.get(config.get("model_type", ""), {})})
     layers = get(("num_hidden_layers", "n_layer")) or 1
     dense, moe = get(("first_k_dense_replace",)) or layers, range(layers - 1, layers)
 

@@ -25,7 +25,7 @@ def register() -> None:
     """Hook vLLM's configuration. Everything else is wrapped only once a model turns out to need it."""
     from vllm_tppad import wide_ep
 
-    _seams("config").install_on_import()
+    _seams("entry").install_on_import()
     wide_ep.register()
 
 

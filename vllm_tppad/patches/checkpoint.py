@@ -14,7 +14,7 @@ def check_declared(model_config: Any) -> None:
     """Reads only tensor names, and only from files that are already on this machine."""
     if model_config.model_arch_config.quantization_config or model_config.runner_type == "draft":
         return
-    if model_config.quantization:  # the scales may be described by the command line
+    if model_config.quantization not in (None, "fp8"):  # other methods can keep their config in another file
         return
     for name in _tensor_names(model_config):
         if (found := _SCALE.search(name)) and int(found[1]) < model_config.get_total_num_hidden_layers():

@@ -1,7 +1,6 @@
 """Decide whether a model needs a layout, when vLLM holds its config against the GPU count."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +8,9 @@ from vllm_tppad import patches
 from vllm_tppad.layout import Layout, model
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.formats import PLAIN_EXPERTS_SM100, Quantisation
-from vllm_tppad.layout.heads import Heads
 from vllm_tppad.patches import checkpoint, features
-from vllm_tppad.patches.seams import Seams, logger
+from vllm_tppad.patches.seams import logger
 from vllm_tppad.patches.stamp import KEY, Stamp, layout_of, layouts_of
-
-seams = Seams()
 
 
 def describe(model_config: Any) -> model.Model:
@@ -23,7 +19,7 @@ def describe(model_config: Any) -> model.Model:
 
     arch = _real_architecture(model_config)
     text, towers = model_config.hf_text_config.to_dict(), model_config.multimodal_config
-    vision = getattr(model_config.hf_config, "vision_config", None)
+    vision: Any = getattr(model_config.hf_config, "vision_config", None)
     split_tower = hasattr(vision, "to_dict") and towers and towers.mm_encoder_tp_mode != "data"
     quantised = arch.quantization_config
     fp4_experts = bool(quantised) and (text.get("expert_dtype") or quantised.get("expert_dtype")) == "fp4"
@@ -42,33 +38,31 @@ def describe(model_config: Any) -> model.Model:
     return replace(described, axes=(*described.axes, joining))
 
 
-@seams.wrap("vllm.config.model:ModelConfig.verify_with_parallel_config", "parallel_config")
-def decide(original: Callable[..., None], self: Any, parallel_config: Any) -> None:
+def decide(model_config: Any, parallel: Any) -> None:
     """Drafts and a multimodal model's parts come here too, and one config may come several times."""
-    parallel = parallel_config
-    if layout_of(self):
-        self.model_arch_config = _real_architecture(self)
-        delattr(self.hf_config, KEY)
-    dp = parallel.data_parallel_size * parallel.prefill_context_parallel_size if self.is_moe else 1
-    if parallel.tensor_parallel_size * dp > 1:
-        checkpoint.check_declared(self)
-        layout = Layout(describe(self), parallel.tensor_parallel_size, dp, parallel.enable_expert_parallel)
-        if layout.uneven():
-            patches.activate()
-            features.check_model(layout, parallel)
-            setattr(self.hf_config, KEY, Stamp(layout))
-            self.model_arch_config = _widest_architecture(self, layout)
-    original(self, parallel)
+    checkpoint.check_declared(model_config)
+    if layout_of(model_config):
+        model_config.model_arch_config = _real_architecture(model_config)
+        delattr(model_config.hf_config, KEY)
+    tp = parallel.tensor_parallel_size
+    dp = parallel.data_parallel_size * parallel.prefill_context_parallel_size if model_config.is_moe else 1
+    if tp * dp == 1:
+        return
+    layout = Layout(describe(model_config), tp, dp, parallel.enable_expert_parallel)
+    if layout.uneven():
+        patches.activate()
+        features.check_model(layout, parallel)
+        setattr(model_config.hf_config, KEY, Stamp(layout))
+        model_config.model_arch_config = _widest_architecture(model_config, layout)
 
 
-@seams.wrap("vllm.config.vllm:VllmConfig.__post_init__")
-def check_engine(original: Callable[..., None], self: Any) -> None:
-    original(self)
-    for config, layout in layouts_of(self):
-        features.check_engine(layout, self)
+def check_engine(vllm_config: Any) -> None:
+    """Once the engine's whole config is settled: refuse what assumes equal shards, and say what is uneven."""
+    for config, layout in layouts_of(vllm_config):
+        features.check_engine(layout, vllm_config)
         # Autotuning is collective, and hangs when ranks with other shapes pick other kernels.
         if layout.shapes_differ():
-            self.kernel_config.enable_flashinfer_autotune = False
+            vllm_config.kernel_config.enable_flashinfer_autotune = False
         if not getattr(config, "tppad_announced", False):  # copies of the config are checked again
             config.tppad_announced = True
             logger().info("vllm-tppad: %s", layout.summary())
@@ -99,7 +93,7 @@ def _widest_architecture(model_config: Any, layout: Layout) -> Any:
         return arch
     layers = [copy.copy(layer) for layer in _layers(arch)]
     for layer in layers:
-        heads: Heads = model.attention_heads(text, _head_counts(layer), layout.model.format("attention"))
+        heads = model.attention_heads(text, _head_counts(layer), layout.model.format("attention"))
         widest = heads.spans(layout.tp, 0)[0]
         layer.total_num_attention_heads = widest.query.built * layout.tp
         if not model_config.use_mla:  # a latent cache has no heads to split

@@ -28,7 +28,7 @@ def load(
     from vllm.model_executor.parameter import BlockQuantScaleParameter
 
     cut: Cut | None = getattr(self, "tppad", None)
-    dim = cut and getattr(param, cut.side, None)
+    dim = getattr(param, cut.side, None) if cut else None
     if not cut or dim is None:
         return original(self, param, loaded_weight, *args, **kwargs)
     stacked = getattr(self, "shard_ids", None)

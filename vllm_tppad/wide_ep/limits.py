@@ -9,8 +9,8 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from vllm_tppad.errors import Refused
-from vllm_tppad.layout import deepep
 from vllm_tppad.patches.seams import Seams
+from vllm_tppad.wide_ep import deepep
 from vllm_tppad.wide_ep.ranks import all2all_in_use, ep_size
 
 QUEUE_DEPTH = "NVSHMEM_QP_DEPTH"

@@ -11,8 +11,8 @@ from typing import Any
 from vllm.logger import init_logger
 
 from vllm_tppad.errors import Refused
-from vllm_tppad.layout import deepep
 from vllm_tppad.patches.seams import Seams
+from vllm_tppad.wide_ep import deepep
 from vllm_tppad.wide_ep.ranks import ep_size, needs_equal_counts
 
 MOE = "vllm.model_executor.layers.fused_moe"
