@@ -48,7 +48,11 @@ def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
     config = given.create_model_config()
     get_model_architecture(config)  # imports the model's code, likewise
     model = replace(describe(config), layers=config.get_total_num_hidden_layers())
-    built, refused = _measure(arguments, candidates(model, config.get_num_experts(), gpus, gpu.per_node), gpu)
+    splits = candidates(model, config.get_num_experts(), gpus, gpu.per_node)
+    built, refused = _measure(arguments, [split for split in splits if split.pp == 1], gpu)
+    if built and not any(Capacity(each, gpu, config.max_model_len).within_reach(gpus) for each in built):
+        splits = [split for split in splits if split.pp == 1]  # a pipeline takes the longest to build
+    pipelines, failed = _measure(arguments, [split for split in splits if split.pp > 1], gpu)
     found = Survey(
         model=model,
         length=config.max_model_len,
@@ -56,10 +60,10 @@ def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
         token_bytes=config.get_hidden_size() * config.dtype.itemsize,
         experts=config.get_num_experts(),
         top_k=config.get_num_experts_per_tok(),
-        built=built,
-        refused=refused,
+        built=tuple(sorted(built + pipelines, key=lambda each: splits.index(each.split))),
+        refused=refused + failed,
     )
-    rows = [Capacity(each, gpu, found.length) for each in built]
+    rows = [Capacity(each, gpu, found.length) for each in found.built]
     if not rows or any(row.fits for row in rows):
         return found
     counts = min(row.more_gpus(gpu.per_node) for row in rows)

@@ -11,6 +11,7 @@ from vllm_tppad.patches.shown import shown
 _STAND_INS = {
     "gc.collect": lambda *_: 0,  # in a fork, it would copy the whole heap
     "torch.nn.Linear.reset_parameters": lambda _: None,  # of meta tensors
+    "vllm.compilation.wrapper.TorchCompileWithNoGuardsWrapper.__init__": lambda *_, **__: None,
     "vllm.model_executor.custom_op.CustomOp.maybe_compile": lambda _, function, **__: function,
     "vllm.model_executor.model_loader.utils.record_metadata_for_reloading": lambda _: None,
     "vllm.model_executor.models.registry._run_in_subprocess": lambda inspect: inspect(),

@@ -9,6 +9,7 @@ from vllm_tppad.gpus import Gpu
 from vllm_tppad.plan.survey import Built, Stage
 
 SHORTEST = 4096  # a split that holds no request of this length is of no use
+_REPEATED = 1.33  # how much more than a pipeline the leanest other split is taken to hold, at most
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Capacity:
     def request_bytes(self, length: int) -> int:
         """The KV cache that one request takes on a GPU."""
         return self._needed(length) * max(stage.block for stage in self.built.stages)
+
+    def within_reach(self, gpus: int) -> bool:
+        """Whether these weights might fit this many GPUs, if another split repeated less of them."""
+        return self.taken * self.built.split.gpus / gpus <= _REPEATED * self.room
 
     def more_gpus(self, per_node: int) -> list[int]:
         """The two smallest counts at which an even share of the weights fits. Past a node, whole nodes."""
