@@ -25,14 +25,16 @@ def verified(model: Path) -> str:
 
 
 def cell(cells: Cells, model: str, tp: int) -> str:
-    """The largest rank over an even split of all that is not on every rank already at TP 2."""
+    """The largest rank over an even split of all that stock vLLM does not repeat at every size."""
     row = cells[model, tp]
     if "error" in row:
         return "no"
     if row["layout"] == "stock":
         return "="
     whole = cells[model, 1]["weight_bytes"]
-    repeated = max(0, 2 * cells.get((model, 2), {}).get("weight_bytes", 0) - whole)
+    stock = {n: each for (name, n), each in cells.items() if name == model and each.get("layout") == "stock"}
+    surplus = [(n * each["weight_bytes"] - whole) / (n - 1) for n, each in stock.items() if n > 1]
+    repeated = max(0, min(surplus, default=0))
     percent = round(100 * row["weight_bytes"] / (repeated + (whole - repeated) / tp))
     return f"**{percent}**" if percent > 110 else str(percent)
 

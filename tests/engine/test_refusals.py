@@ -29,6 +29,7 @@ def configure(dry, model, tp, options):
         ({"kv_offloading_size": 1}, "KV offloading"),
         ({"decode_context_parallel_size": 3}, "context parallelism"),
         ({"load_format": "sharded_state"}, "sharded_state"),
+        ({"additional_config": {"decode_backend": "latency_specialized"}}, "monokernel"),
         ({"load_format": "tensorizer"}, "tensorizer"),
         ({"enable_lora": True, "fully_sharded_loras": True}, "fully-sharded-loras"),
     ],

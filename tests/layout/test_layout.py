@@ -69,5 +69,6 @@ def test_a_refusal_names_the_nearest_sizes_that_lack_its_cause():
 
 
 def test_the_arithmetic_imports_neither_vllm_nor_torch():
-    code = "import sys, vllm_tppad.layout, vllm_tppad.wide_ep.deepep; assert not {'torch', 'vllm'} & set(sys.modules)"
+    code = "import sys, vllm_tppad.layout, vllm_tppad.wide_ep.deepep\n"
+    code += "assert not {'torch', 'vllm'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

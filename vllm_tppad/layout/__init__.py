@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from vllm_tppad.errors import Refused
-from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.columns import TOLERANCE, Columns
 from vllm_tppad.layout.formats import Format
 from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.model import Axis, Kind, Model
@@ -69,34 +69,16 @@ class Layout:
 
     def summary(self) -> str:
         """What is uneven and what that costs, in one line."""
-        parts, notes = [], []
-        for axis in self.uneven():
-            if axis not in self._rotating():
-                parts.append(axis.name)
-                continue
-            split, widths = self._dealt(axis), self.widths(axis, 0)
-            total = split.query if isinstance(split, Heads) else split.total
-            costs = [
-                f"{min(widths)} to {max(widths)} a rank" if len(set(widths)) > 1 else f"{widths[0]} a rank"
-            ]
-            costs.append(f"the widest does {max(widths) * len(widths) / total:.2f}x an even share")
-            if zeros := sum(widths) - total:
-                costs.append(f"{zeros} are zeros")
-            if isinstance(split, Heads) and split.repeated(len(widths)):
-                costs.append("groups are repeated")
-            parts.append(f"{axis.name} ({', '.join(costs)})")
-        for axis in self._rotating():
-            split = self._dealt(axis)
-            if isinstance(split, Columns) and (kernel := split.slower_kernel(self.ranks(axis.kind))):
-                notes.append(
-                    f"Narrow experts run on the slower {kernel} kernel; --enable-expert-parallel avoids that."
-                )
+        parts = "; ".join(self._cost(axis) for axis in self.uneven())
+        sentences = [f"{self._name} does not divide {parts}."]
+        if self.shapes_differ():
+            sentences.append("The wider pieces rotate from layer to layer, so that memory stays even.")
+        sentences += (self._expert_advice(axis) for axis in self._rotating() if axis.kind == "experts")
         if self.tp not in CUSTOM_ALL_REDUCE:
-            notes.append(
+            sentences.append(
                 f"At TP {self.tp} vLLM has only NCCL's all-reduce, which is slower at small batches."
             )
-        rotate = "The wider pieces rotate from layer to layer, so that memory stays even."
-        return " ".join([f"{self._name} does not divide {'; '.join(parts)}.", rotate, *notes])
+        return " ".join(filter(None, sentences))
 
     def refusal(self, cause: str, kinds: Collection[Kind] | None = None) -> Refused:
         """The error for something that cannot be exact while axes of these kinds are uneven."""
@@ -125,3 +107,27 @@ class Layout:
         if axis.kind == "experts" and isinstance(axis.split, Columns):
             return self.experts(axis.split.total)
         return axis.split
+
+    def _cost(self, axis: Axis) -> str:
+        if axis not in self._rotating():
+            return axis.name
+        split, widths = self._dealt(axis), self.widths(axis, 0)
+        total = split.query if isinstance(split, Heads) else split.total
+        costs = [" to ".join(map(str, sorted({min(widths), max(widths)}))) + " a rank"]
+        costs.append(f"the widest does {max(widths) * len(widths) / total:.2f}x an even share")
+        if zeros := sum(widths) - total:
+            costs.append(f"{zeros} more of zeros")
+        if isinstance(split, Heads) and split.repeated(len(widths)):
+            costs.append("groups are repeated")
+        return f"{axis.name} ({', '.join(costs)})"
+
+    def _expert_advice(self, axis: Axis) -> str:
+        columns, ranks = self._dealt(axis), self.ranks("experts")
+        assert isinstance(columns, Columns)
+        if kernel := columns.slower_kernel(ranks):
+            return f"Narrow experts run on the slower {kernel} kernel; --enable-expert-parallel avoids that."
+        if sum(self.widths(axis, 0)) > TOLERANCE * columns.total:
+            return (
+                "The experts are too narrow to fill every rank; --enable-expert-parallel avoids their zeros."
+            )
+        return ""

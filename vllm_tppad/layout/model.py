@@ -56,7 +56,7 @@ def read(
 ) -> Model:
     """`config` is the text model's; `attention` has each kind of layer's heads, KV heads and head size."""
     get = lookup_in({**config, **families.IMPLIED.get(config.get("model_type", ""), {})})
-    layers = get(("num_hidden_layers", "n_layer")) or 1
+    layers = get(("num_hidden_layers", "n_layer")) or len(get(("layer_types", "layers_block_type")) or [None])
     dense, moe = get(("first_k_dense_replace",)) or layers, range(layers - 1, layers)
 
     def format_of(module: str, where: Sequence[int]) -> Format:

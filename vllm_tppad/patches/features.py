@@ -47,6 +47,11 @@ CONFLICTS = (
         LAYERS,
         lambda config: config.lora_config and config.lora_config.fully_sharded_loras,
     ),
+    Conflict(
+        "--monokernel is written for equal shards",
+        None,
+        lambda config: config.kernel_config.monokernel,
+    ),
     *(
         Conflict(
             f"--load-format {name} holds shards that were cut for an even split",

@@ -47,8 +47,7 @@ def narrow_expert(original: Callable[..., Any], self: Any, loaded_weight: torch.
     "vllm.models.kimi_k3.nvidia.model:FusedMoEFactory", "intermediate_size", "intermediate_size_unpadded"
 )
 def unpad_experts(original: Callable[..., Any], **given: Any) -> Any:
-    """Kimi-K3 pads its experts to a least width a rank, but only if TP divides the real width."""
-    build, real = building.get(), given.get("intermediate_size_unpadded")
-    if build and real and real % build.layout.ranks("experts"):
+    """Kimi-K3 pads its experts to 256 columns a rank, and asserts that TP divides their real width."""
+    if building.get() and (real := given.get("intermediate_size_unpadded")):
         given.update(intermediate_size=real, intermediate_size_unpadded=None)
     return original(**given)
