@@ -76,7 +76,7 @@ def test_with_data_parallelism(exact):
     exact(model, 2, data_parallel_size=2, distributed_executor_backend="external_launcher")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "minimax_m2"])
 def test_compiled(cpu, one_rank, family):
     model = tiny(family, num_hidden_layers=2)
     assert engine.difference(one_rank(model), engine.run(cpu, model, 3, enforce_eager=False)) < 1e-4

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import eagle, tiny, with_mtp
+from tests.checkpoints import eagle, quantised, tiny, with_mtp
 
 BY_CHANCE = {
     "num_speculative_tokens": 2,
@@ -19,6 +19,11 @@ def check(exact, one_rank, target, **draft):
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "nemotron_h"])
 def test_mtp(exact, one_rank, family):
     check(exact, one_rank, with_mtp(tiny(family)), method="mtp")
+
+
+def test_a_quantised_moe_whose_spare_rank_sits_out(exact, one_rank):
+    target = with_mtp(tiny("glm4_moe", head_dim=128, num_key_value_heads=2))
+    check(exact, one_rank, quantised(target, "awq"), method="mtp")
 
 
 @pytest.mark.parametrize(("method", "version"), [("eagle", 1), ("eagle3", 3)])

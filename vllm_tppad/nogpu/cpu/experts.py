@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -21,6 +22,12 @@ def install() -> None:
     CPUUnquantizedExperts.apply = apply
     CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None  # no packing, no padding
     CPUUnquantizedExperts._supports_grouped_gemm = staticmethod(lambda moe_config: (True, None))
+    MoERunner._select_forward = _opaque_forward
+
+
+def _opaque_forward(runner: MoERunner) -> Callable[..., Any]:
+    """The custom op that GPUs go through, since dynamo cannot trace a loop over the chosen experts."""
+    return torch.ops.vllm.moe_forward if runner._shared_experts is None else torch.ops.vllm.moe_forward_shared
 
 
 def activate(x: Tensor, activation: MoEActivation, limit: float | None = None) -> Tensor:
