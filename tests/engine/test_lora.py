@@ -41,3 +41,9 @@ def test_a_short_matrix_is_an_error(cpu):
     save_file(matrices, path)
     with pytest.raises(Exception, match=r"qkv_proj has shape \(224, 8\)"):
         cpu.run(adapted, 1, model, lora(model, seed=1), 3)
+
+
+def test_an_adapter_of_a_fused_qkv_equals_one_rank(cpu):
+    model = tiny("phi3")
+    whole, split = (cpu.run(adapted, 1, model, lora(model), tp)[0][1] for tp in (1, 3))
+    assert engine.difference(whole, split) < 1e-4
