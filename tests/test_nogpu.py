@@ -12,23 +12,11 @@ import psutil
 import pytest
 
 from tests.checkpoints import tiny
+from tests.sizes import LLAMA_70B
 from vllm_tppad import PLATFORM, gpus
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.dry import build
-
-LLAMA_70B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
 
 
 def saved(folder, config):

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.test_nogpu import LLAMA_70B, saved
+from tests.sizes import LLAMA_70B
+from tests.test_nogpu import saved
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 
 from tests.checkpoints import quantised, tiny
 from tests.cli.test_errors import python
-from tests.test_nogpu import LLAMA_70B, saved
+from tests.sizes import LLAMA_70B
+from tests.test_nogpu import saved
 from vllm_tppad import cli
 from vllm_tppad.nogpu.dry import build
 

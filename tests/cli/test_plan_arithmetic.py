@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.test_nogpu import LLAMA_70B
+from tests.sizes import LLAMA_70B
 from vllm_tppad import gpus
 from vllm_tppad.cli import common
 from vllm_tppad.layout import model

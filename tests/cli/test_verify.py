@@ -7,7 +7,8 @@ from safetensors import safe_open
 
 from tests.checkpoints import tiny
 from tests.cli.shift import shift_columns, shift_heads
-from tests.test_nogpu import LLAMA_70B, saved
+from tests.sizes import LLAMA_70B
+from tests.test_nogpu import saved
 from vllm_tppad.cli import compare, footprint
 from vllm_tppad.cli.checkpoint import first_layers
 from vllm_tppad.cli.common import Failure

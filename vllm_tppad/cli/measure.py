@@ -20,8 +20,9 @@ from vllm_tppad.cli.forks import forked
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.nogpu.dry import build, worker
 from vllm_tppad.nogpu.dry.executor import Replay
-from vllm_tppad.patches.config import describe, layout_of
+from vllm_tppad.patches.config import describe
 from vllm_tppad.patches.shown import shown
+from vllm_tppad.patches.stamp import layout_of
 from vllm_tppad.plan.capacity import Capacity
 from vllm_tppad.plan.splits import Split, candidates
 from vllm_tppad.plan.survey import Built, CacheGroup, Stage, Survey

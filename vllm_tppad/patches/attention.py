@@ -50,9 +50,9 @@ def _get(holder: Any, name: str) -> Any:
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
-def names_in(cls: type) -> tuple[str, ...]:
-    """The globals and attributes that a class's constructor uses."""
-    return getattr(getattr(inspect.unwrap(cls.__init__), "__code__", None), "co_names", ())  # type: ignore[misc]
+def names_in(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The globals and attributes that a function uses."""
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
 def in_tower(prefix: str) -> bool:
@@ -73,11 +73,8 @@ def open_scope(build: Build, block: Block, sizes: Sizes, prefix: str, resized: b
     else:
         turn = build.next_turn(key)
     by_rank, width = heads.spans(build.layout.tp, turn), block.head_width(sizes)
-    scope = HeadScope(
-        block, heads, {Q: width, KV: sizes(block.kv_rows) or width}, by_rank, build.rank, resized
-    )
-    scope.resized &= not scope.even
-    return scope
+    rows = {Q: width, KV: sizes(block.kv_rows) or width}
+    return HeadScope(block, heads, rows, by_rank, build.rank, resized)
 
 
 def show_heads(stack: ExitStack, scope: HeadScope, sizes: Sizes) -> None:
@@ -96,7 +93,7 @@ def construct(block: Block, original: Callable[..., None], self: Any, *args: Any
     from vllm.model_executor.models.vision import is_vit_use_data_parallel
 
     call, build = arguments(original, self, *args, **kwargs), building.get()
-    sizes, names = Sizes(call.arguments), inspect.unwrap(original).__code__.co_names
+    sizes, names = Sizes(call.arguments), names_in(original)
     whole = "is_vit_use_data_parallel" in names and is_vit_use_data_parallel()
     if not build or build.inside or whole or not (sizes(block.query) and sizes(block.width + block.wide)):
         return original(self, *args, **kwargs)

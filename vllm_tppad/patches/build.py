@@ -67,7 +67,7 @@ def _classes(model_class: type) -> Iterator[type]:
 
 
 def _block(cls: type) -> families.Block | None:
-    names = attention.names_in(cls)
+    names = attention.names_in(vars(cls)["__init__"])
     attends = any(name == "attn" or name.endswith("Attention") for name in names)
     derived = families.ATTENTION if attends and "QKVParallelLinear" in names else None
     return families.BLOCKS.get(cls.__name__, derived)

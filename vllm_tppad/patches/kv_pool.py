@@ -52,7 +52,8 @@ def group(
         for name, config in paged.items()
     }
     groups = original(self, vllm_config, layer_configs | widened)
-    return [regrouped(each, {name: (name, config.spec) for name, config in paged.items()}) for each in groups]
+    own = {name: (name, config.spec) for name, config in paged.items()}
+    return [regrouped(each, own) for each in groups]
 
 
 @seams.wrap(f"{BUILDER}.get_kv_cache_config_from_groups", "vllm_config", "kv_cache_groups", "num_blocks")

@@ -33,7 +33,7 @@ class HeadScope:
     rows: dict[str, int]  # of one head along each axis
     by_rank: list[HeadSpans]
     rank: int
-    resized: bool  # whether its constructor sees this rank's heads x TP, or else the real counts
+    resized: bool  # if uneven: whether its constructor sees this rank's heads x TP, or the real counts
     hidden: dict[int, int] = field(default_factory=dict)  # a hidden size that it is shown, and the real one
     slopes: list[float] | None = None  # of every real head
 

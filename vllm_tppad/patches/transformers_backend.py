@@ -3,7 +3,6 @@
 Their attention infers its head count from the tensors, so only the replacements need to know the layout.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -35,7 +34,7 @@ def find_heads(original: Callable[..., None], self: Any, root: Any, prefix: str)
                 )
                 block = replace(attention_block(sizes), norms=families.QK_NORMS)
                 scope = build.by_prefix[name] = attention.open_scope(build, block, sizes, name, resized=False)
-                counts = _HEAD_COUNTS.intersection(inspect.unwrap(module.forward).__code__.co_names)
+                counts = _HEAD_COUNTS.intersection(attention.names_in(module.forward))
                 if counts and not scope.even and hasattr(module, "q_proj"):  # vLLM rewrites a packed QKV's
                     raise build.refuse(f"{type(module).__name__} reshapes by the whole model's head count")
     original(self, root, prefix)
