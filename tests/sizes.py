@@ -26,6 +26,9 @@ def sizes(architecture, model_type, layers, hidden, heads, kv_heads, mlp, vocabu
 
 LLAMA_70B = sizes("LlamaForCausalLM", "llama", 80, 8192, 64, 8, 28672, 128256)
 YI_34B_AWQ = sizes("LlamaForCausalLM", "llama", 60, 7168, 56, 8, 20480, 64000, quantization_config=AWQ)
+QWEN3_5_27B = sizes("Qwen3_5ForCausalLM", "qwen3_5_text", 64, 5120, 24, 4, 17408, 248320) | dict(
+    head_dim=256, linear_num_key_heads=16, linear_num_value_heads=48, mamba_ssm_dtype="float32"
+)
 R1 = sizes("DeepseekV3ForCausalLM", "deepseek_v3", 61, 7168, 128, 128, 18432, 129280) | dict(
     n_routed_experts=256, topk_method="noaux_tc", scoring_func="sigmoid", quantization_config=BLOCK_FP8
 )

@@ -53,7 +53,12 @@ def test_the_tables_name_classes_that_exist():
     folders = [roots[0] / "model_executor", roots[0] / "models", roots[1] / "models"]
     source = (path.read_text() for folder in folders for path in folder.rglob("*.py"))
     classes = {name for text in source for name in re.findall(r"^class (\w+)", text, re.MULTILINE)}
-    assert {*families.BLOCKS, *families.NEEDLESS_CHECKS, *families.PACKED_MLPS} <= classes
+    assert {
+        *families.BLOCKS,
+        *families.BORROWERS,
+        *families.NEEDLESS_CHECKS,
+        *families.PACKED_MLPS,
+    } <= classes
 
 
 def rename_an_argument():

@@ -69,6 +69,22 @@ def test_spare_ranks_sit_out_so_that_four_kv_heads_fill_them_all(dry, tp):
     assert plan.kv_tokens >= 0.96 * tp * 8 * GIB / (80 * 4 * 2 * 128 * 2)
 
 
+@pytest.mark.parametrize(("tp", "share"), [(3, 0.95), (7, 0.9)])
+def test_a_hybrid_nears_an_even_split_even_for_short_requests(dry, tp, share):
+    whole = build.plan(dry, sizes.saved(sizes.QWEN3_5_27B), 1, **OPTIONS)
+    assert planned(dry, sizes.QWEN3_5_27B, tp)[1].kv_tokens >= share * tp * whole.kv_tokens
+
+
+def test_blocks_are_not_packed_for_a_kernel_that_must_split_them(dry):
+    def layout(backend):
+        model = sizes.saved(sizes.QWEN3_5_27B | {"num_hidden_layers": 4})
+        config = build.configure(model, 3, attention_backend=backend, **OPTIONS)
+        build.plan_here(config, [build.build_here(config, 0)])
+        return config.cache_config.kv_cache_layout
+
+    assert list(dry.map(layout, ["TRITON_ATTN", "FLASHINFER"], at_once=2)) == ["BLNHC", "LBNHC"]
+
+
 @pytest.mark.parametrize(
     ("gpu", "expert_parallel"), [("h100", False), ("h100", True), ("h200", False), ("gb10", True)]
 )

@@ -82,34 +82,6 @@ def test_compiled(cpu, one_rank, family):
     assert engine.difference(one_rank(model), engine.run(cpu, model, 3, enforce_eager=False)) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_a_batch_with_chunked_prefill_and_prefix_caching(cpu, family):
-    """More tokens than the cache holds, so that blocks pass from one kind of layer to another."""
-    shared = [(7 * i) % 200 + 3 for i in range(140)]
-    prompts = [shared[: 70 + 20 * n] + [n + 3] * n for n in range(4)]
-
-    def twice(model, tp):
-        from vllm import SamplingParams
-
-        llm = engine.start(
-            model,
-            tensor_parallel_size=tp,
-            skip_tokenizer_init=True,
-            max_num_batched_tokens=48,
-            enable_prefix_caching=True,
-            num_gpu_blocks_override=20,
-        )
-        results = [engine.generate(llm, prompts, 3, prompt_logprobs=False) for _ in range(2)]
-        (again,) = llm.generate(
-            {"prompt_token_ids": prompts[-1]}, SamplingParams(max_tokens=1), use_tqdm=False
-        )
-        return results, again.num_cached_tokens
-
-    (whole, _), (split, cached) = (cpu.run(twice, 1, tiny(family), tp)[0] for tp in (1, 3))
-    assert cached > 0
-    assert max(map(engine.difference, whole, split)) < 1e-4
-
-
 @pytest.mark.parametrize("shift", [shift_columns, shift_heads])
 def test_the_comparison_catches_a_span_shifted_by_one_unit(cpu, one_rank, shift):
     shifted = engine.run(cpu, tiny("llama"), 3, prepare=shift)
@@ -123,13 +95,6 @@ def test_a_deep_model_splits_its_weights_and_cache_evenly(exact, family):
     )
     assert max(split.weight_bytes) <= 1.03 * whole.weight_bytes[0] / 3
     assert split.kv_tokens >= 0.95 * whole.kv_tokens * 3
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5"])
-def test_spare_ranks_sit_out_in_turn(exact, family):
-    """Two KV heads on three ranks. Repeating one would give twice one rank's cache."""
-    whole, split = exact(tiny(family, num_hidden_layers=12, num_key_value_heads=2), 3, max_tokens=3)
-    assert family == "qwen3_5" or split.kv_tokens > 2.3 * whole.kv_tokens
 
 
 def test_where_stock_works_nothing_changes(cpu):

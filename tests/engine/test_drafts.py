@@ -26,6 +26,10 @@ def test_a_quantised_moe_whose_spare_rank_sits_out(exact, one_rank):
     check(exact, one_rank, quantised(target, "awq"), method="mtp")
 
 
+def test_a_hybrid_whose_spare_rank_sits_out(exact, one_rank):
+    check(exact, one_rank, with_mtp(tiny("qwen3_5", num_key_value_heads=2)), method="mtp")
+
+
 @pytest.mark.parametrize(("method", "version"), [("eagle", 1), ("eagle3", 3)])
 def test_eagle(exact, one_rank, method, version):
     check(exact, one_rank, tiny("llama"), method=method, model=eagle(version))

@@ -149,6 +149,10 @@ ATTENTION_OF = {"gpt_oss": UNREPEATED, **dict.fromkeys(("olmo2", "olmo3", "olmoe
 # Classes whose constructor asserts that TP divides a config's key, although nothing in it needs that.
 NEEDLESS_CHECKS = {"MLPBlock": "intermediate_size", "KimiLinearModel": "num_attention_heads"}
 
+# Attention classes that reach their cache only by calling `attn`, and end in `o_proj`. In a layer that a rank
+# sits out they borrow a cache, which matters to hybrids, with their few attention layers.
+BORROWERS = frozenset({"Qwen3NextAttention", "NemotronHAttention", "GraniteMoeHybridAttention"})
+
 # Classes of transformers that chunk one projection into gate and up.
 PACKED_MLPS = frozenset({"Phi3MLP", "GlmMLP", "Glm4MLP"})
 

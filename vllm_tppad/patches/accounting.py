@@ -8,7 +8,7 @@ from fractions import Fraction
 import torch
 from torch import nn
 
-from vllm_tppad.layout.families import KV, Axes, Q
+from vllm_tppad.layout.families import Axes, Q
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import norms, tensors
 from vllm_tppad.patches.scope import Build, Cache, HeadScope
@@ -45,10 +45,12 @@ def settle(build: Build, scope: HeadScope, module: nn.Module, prefix: str) -> No
             layer.tppad_heads = scope.span(Q).built
         if getattr(getattr(layer, "attn_backend", None), "name", None) == "FLASHINFER":
             raise build.refuse("--mm-encoder-attn-backend FLASHINFER assumes equal heads")
-    if state := scope.block.state:  # every rank reserves the widest rank's state
-        widest = {axis: max(getattr(spans, axis).built for spans in scope.by_rank) for axis in (Q, KV)}
-        sizes = {name: getattr(module, name) * widest[a] // scope.span(a).built for name, a in state.items()}
-        module.tppad_cache = [Cache(sizes)] * len(scope.by_rank)
+    if state := scope.block.state:
+        per_head = {name: Fraction(getattr(module, name), scope.span(a).built) for name, a in state.items()}
+        module.tppad_cache = [
+            Cache({name: int(per_head[name] * getattr(spans, axis).built) for name, axis in state.items()})
+            for spans in scope.by_rank
+        ]
 
 
 def _loaded_by(linear: nn.Module, parameter: nn.Parameter) -> bool:

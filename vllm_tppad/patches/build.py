@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from vllm_tppad import patches
-from vllm_tppad.layout import Layout, families
-from vllm_tppad.patches import attention
+from vllm_tppad.layout import families
+from vllm_tppad.patches import attention, sitting_out
 from vllm_tppad.patches.scope import Build, building
 from vllm_tppad.patches.seams import Seams, arguments, wrap_once
 from vllm_tppad.patches.shown import shown
@@ -18,15 +18,15 @@ seams = Seams()
 
 _MODEL_CODE = ("vllm.model_executor.models.", "vllm.models.", "vllm.model_executor.layers.mamba.")
 # Of the class that vLLM looked up last, which is the one that it constructs next.
-_layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
+_config: ContextVar[Any] = ContextVar("model_config", default=None)
 
 
 @seams.wrap("vllm.model_executor.model_loader.utils:get_model_architecture", "model_config")
 def prepare(original: Callable[..., tuple[type, str]], model_config: Any) -> tuple[type, str]:
     """`initialize_model` cannot be the seam: its callers import it by name, some before plugins load."""
     model_class, name = original(model_config)
-    _layout.set(layout := layout_of(model_config))
-    if layout:
+    _config.set(model_config)
+    if layout := layout_of(model_config):
         wrap_once(model_class, "__init__", construct)
     if layout or building.get():  # a multimodal model's parts are imported as it is built
         patches.require()
@@ -39,9 +39,10 @@ def prepare(original: Callable[..., tuple[type, str]], model_config: Any) -> tup
 
 
 def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm.config import get_current_vllm_config
     from vllm.distributed import get_tensor_model_parallel_rank
 
-    if building.get() or not (layout := _layout.get()):
+    if building.get() or not (layout := layout_of(model_config := _config.get())):
         return original(self, *args, **kwargs)
     build = Build(layout, get_tensor_model_parallel_rank())
     token = building.set(build)
@@ -55,7 +56,11 @@ def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: An
         building.reset(token)
     for prefix, _ in build.open.values():
         raise build.refuse(f"no projection sums the pieces of {prefix}")
-    _check_shared_caches(build, self)
+    vllm_config = get_current_vllm_config()
+    _check_shared_caches(build, self, vllm_config.compilation_config.static_forward_context)
+    # Fast prefill would skip the prompt in a last layer that borrows.
+    if model_config.runner_type != "draft" and not vllm_config.cache_config.kv_sharing_fast_prefill:
+        sitting_out.borrow_caches(self, build.rank)
 
 
 def _classes(model_class: type) -> Iterator[type]:
@@ -87,10 +92,7 @@ def _skip_check(key: str, original: Callable[..., None], self: Any, *args: Any, 
         original(self, *args, **kwargs)
 
 
-def _check_shared_caches(build: Build, model: Any) -> None:
-    from vllm.config import get_current_vllm_config
-
-    layers = get_current_vllm_config().compilation_config.static_forward_context
+def _check_shared_caches(build: Build, model: Any, layers: dict[Any, Any]) -> None:
     for layer in model.modules():
         if target := layers.get(getattr(layer, "kv_sharing_target_layer_name", None)):
             own, other = (attention.kv_spans(each) for each in (layer, target))

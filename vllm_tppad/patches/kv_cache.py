@@ -2,7 +2,7 @@
 
 So a worker reports slots: for each kind of layer, the sizes, widest first, that any rank's layers fit into,
 under the layers' names in order. When the plan comes back, it puts its own layers in those slots.
-The layers that a rank sits out write and read nothing but zeros, so they all share one slot.
+The layers that a rank sits out take no slot if they borrow a cache. The others hold only zeros and share one.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,14 +34,17 @@ def report(original: Callable[..., dict[str, Any]], self: Any) -> dict[str, Any]
     from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
     own, layers = original(self), self.vllm_config.compilation_config.static_forward_context
-    caches = {name: by_rank for name in own if (by_rank := getattr(layers.get(name), "tppad_cache", None))}
+    uneven = {name: layer.tppad_cache for name, layer in layers.items() if hasattr(layer, "tppad_cache")}
+    caches = {name: each for name, each in uneven.items() if name in own or any(c.borrowed for c in each)}
     if not caches:
         return own
 
     def configs_with(sizes: Mapping[str, Cache]) -> dict[str, Any]:
         with ExitStack() as stack:
             for name, cache in sizes.items():
-                stack.enter_context(shown(layers[name], cache.sizes))
+                stack.enter_context(
+                    shown(layers[name], {**cache.sizes, "kv_sharing_target_layer_name": None})
+                )
             return original(self)
 
     rank, ranks = get_tensor_model_parallel_rank(), range(get_tensor_model_parallel_world_size())
@@ -53,7 +56,8 @@ def report(original: Callable[..., dict[str, Any]], self: Any) -> dict[str, Any]
         for slot, nth in zip(names, zip_longest(*queues), strict=False):
             slots[slot] = _widest([caches[name][each] for each, name in enumerate(nth) if name])
             tenancy.tenants[slot] = nth[rank] and (nth[rank], own[nth[rank]].spec)
-        tenancy.lodgers.update({name: queues[rank][-1] for name in names if name not in queues[rank]})
+        queue = queues[rank]
+        tenancy.lodgers |= {name: queue[-1] for name in names if name in own and name not in queue}
     return {
         name: config for name, config in configs_with(slots).items() if name in slots or name not in caches
     }
@@ -76,7 +80,7 @@ def _kinds(configs: Mapping[str, Any]) -> list[list[str]]:
 
 def _queue(caches: Mapping[str, Cache]) -> list[str]:
     """The layers of one rank that need a slot, widest first."""
-    real = [name for name, cache in caches.items() if not cache.zeros]
+    real = [name for name, cache in caches.items() if not (cache.zeros or cache.borrowed)]
     zeros = [name for name, cache in caches.items() if cache.zeros]
     return sorted(real, key=lambda name: caches[name].width, reverse=True) + zeros[:1]
 

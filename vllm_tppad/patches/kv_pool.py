@@ -3,13 +3,17 @@
 vLLM gives each kind its own groups of layers, lays the groups over one pool and pads every page to the
 largest, which would undo the rotation. Here the pool is cut into strips instead: the first as wide as the
 widest layer of any group, the second as wide as the second widest of any group, and so on.
+Blocks that pack their layers side by side need no strips.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
+from vllm_tppad.layout.columns import TOLERANCE
 from vllm_tppad.patches.seams import Seams
 from vllm_tppad.patches.stamp import layouts_of
 
@@ -36,24 +40,47 @@ def regrouped(group: Any, tenants: Mapping[str, tuple[str, Any] | None]) -> Any:
 def group(
     original: Callable[..., list[Any]], self: Any, vllm_config: Any, layer_configs: dict[str, Any]
 ) -> list[Any]:
-    """Group the layers as if each had the most heads of its kind, then give them their own back."""
-    paged = {name: config for name, config in layer_configs.items() if _paged(config.spec)}
-    if not layouts_of(vllm_config) or len({config.spec.num_kv_heads for config in paged.values()}) < 2:
+    """Group the layers as if each were the widest of its kind, then give them their own sizes back."""
+    if not layouts_of(vllm_config):
         return original(self, vllm_config, layer_configs)
-    kinds = {
-        name: (c.manager_cls, replace(c.spec, num_kv_heads=1, max_tp_shards=None))
-        for name, c in paged.items()
-    }
-    most: dict[Any, int] = {}
-    for name, config in paged.items():
-        most[kinds[name]] = max(most.get(kinds[name], 0), config.spec.num_kv_heads)
-    widened = {
-        name: replace(config, spec=replace(config.spec, num_kv_heads=most[kinds[name]]))
-        for name, config in paged.items()
-    }
-    groups = original(self, vllm_config, layer_configs | widened)
-    own = {name: (name, config.spec) for name, config in paged.items()}
-    return [regrouped(each, own) for each in groups]
+    kinds: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for name, config in layer_configs.items():
+        kinds[config.manager_cls, _kind(config.spec)][name] = config.spec
+    widened = dict(layer_configs)
+    for specs in kinds.values():
+        widest = max(specs.values(), key=attrgetter("unpadded_page_size_bytes"))
+        widened |= {name: replace(layer_configs[name], spec=widest) for name in specs}
+    if widened == layer_configs:
+        return original(self, vllm_config, layer_configs)
+    own = {name: (name, config.spec) for name, config in layer_configs.items()}
+    groups = [regrouped(each, own) for each in original(self, vllm_config, widened)]
+    if vllm_config.cache_config.get_resolved_kv_cache_layout().is_block_outermost:
+        for states in kinds.values():
+            groups = _repacked(groups, states)
+    return groups
+
+
+def _kind(spec: Any) -> Any:
+    """What a spec is, apart from its heads."""
+    if _paged(spec):
+        return replace(spec, num_kv_heads=1, max_tp_shards=None)
+    return (spec.mamba_type, spec.dtypes, spec.tp_replicated) if _recurrent(spec) else spec
+
+
+def _repacked(groups: list[Any], states: dict[str, Any]) -> list[Any]:
+    """Deal recurrent states of one kind into the fewest groups that fit a block. Each costs a request one."""
+    others = [each for each in groups if not each.kv_cache_specs.keys() <= states.keys()]
+    if not all(map(_recurrent, states.values())) or len(others) in (0, len(groups)):
+        return groups
+    old = [each for each in groups if each not in others]
+    specs = {name: spec for each in old for name, spec in each.kv_cache_specs.items()}
+    names = [name for name in states if name in specs]
+    room = TOLERANCE * max(each.page_size_bytes for each in others)  # a block grows to its fullest group
+    for count in range(1, len(names) + 1):
+        dealt = [replace(old[0], kv_cache_specs={n: specs[n] for n in names[i::count]}) for i in range(count)]
+        if max(each.page_size_bytes for each in dealt) <= room:
+            break
+    return others + dealt
 
 
 @seams.wrap(f"{BUILDER}.get_kv_cache_config_from_groups", "vllm_config", "kv_cache_groups", "num_blocks")
@@ -107,3 +134,7 @@ def _padded_to_strips(groups: list[Any], specs: list[Any]) -> list[Any]:
 
 def _paged(spec: Any) -> bool:
     return hasattr(spec, "num_kv_heads")
+
+
+def _recurrent(spec: Any) -> bool:
+    return hasattr(spec, "mamba_type")

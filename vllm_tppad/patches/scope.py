@@ -17,7 +17,8 @@ class Cache:
     """One rank's cache in a layer. The layer's `tppad_cache` lists every rank's."""
 
     sizes: dict[str, int]  # the layer's attributes that size it
-    zeros: bool = False  # the rank sits this layer out
+    zeros: bool = False  # the rank sits this layer out, and it can share a scratch cache with the others
+    borrowed: bool = False  # the rank sits this layer out, and it reads another layer's cache
 
     @property
     def width(self) -> tuple[int, ...]:

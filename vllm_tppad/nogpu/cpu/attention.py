@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _cpu_ops
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 
 def install() -> None:
@@ -14,6 +16,10 @@ def install() -> None:
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.mla_decode_kvcache_cpu = latent_attention
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+    # Like the GPU kernels, these stride over whole blocks.
+    CPUAttentionBackend.supported_kv_cache_layouts = staticmethod(
+        lambda: (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+    )
 
 
 def map_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
