@@ -47,7 +47,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--nnodes", type=int, default=1, metavar="N")
     add("--node-rank", type=int, default=0, metavar="N")
     add("--master-addr", metavar="ADDRESS", help="of node 0")
-    add("--master-port", type=int, default=29500, metavar="PORT", help="the first of one for each backend")
+    add("--master-port", type=int, default=29500, metavar="PORT", help="the first of one for each run")
     args = parser.parse_args(arguments)
     for flag in ("repeats", "layers", "kv_cache_memory_bytes", "nnodes"):
         if vars(args)[flag] is not None and vars(args)[flag] < 1:
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> list[Row]:
         with common.progress() as step:
             contest = Contest(launcher, checkpoint, args.gpus, options, requests, args.repeats, step)
             cluster = Cluster(args.nnodes, args.node_rank, args.master_addr, args.master_port)
-            rows = list(contest.backends(args.all2all, cluster) if args.all2all else contest.layouts(axes))
+            rows = contest.backends(args.all2all, cluster) if args.all2all else contest.layouts(axes)
     if contest.first:
         each = " on each rank" if args.all2all else ""
         print(f"Requests{each}. KV-limited: {contest.first.overflow}. Short: {requests.short}.")

@@ -1,5 +1,7 @@
 """Show the rows of a contest as a table and a chart."""
 
+from statistics import median
+
 from rich import box
 from rich.bar import Bar
 from rich.console import Console
@@ -31,11 +33,14 @@ def show(rows: list[Row]) -> None:
 
 def _table(rows: list[Row]) -> Table:
     columns = (Column(f"{row['layout']}\n{row['split']}", justify="right", overflow="fold") for row in rows)
-    caption = f"Medians, with half the range over repeats. Ratios are {rows[0]['layout']} over that column."
+    caption = (
+        f"Medians, with half the range over repeats. Ratios are {rows[0]['layout']} over that column "
+        "in the same repeat."
+    )
     table = Table("", *columns, box=box.SIMPLE_HEAD, caption=caption)
     for key, (title, unit) in FIGURES.items():
-        table.add_row(title, *(_number(row[key] / unit) + _spread(row, key) for row in rows))
-        if ratios := [f"{rows[0][key] / row[key]:.2f}x" for row in rows[1:]]:
+        table.add_row(title, *(_number(row[key] / unit) + _spread(_samples(row, key)) for row in rows))
+        if ratios := [_ratio(rows[0], row, key) for row in rows[1:]]:
             table.add_row("", "", *ratios, style="dim")
     return table
 
@@ -53,9 +58,17 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _spread(row: Row, key: str) -> str:
-    samples = row["samples"].get(key, ())
-    return f" ±{(max(samples) - min(samples)) / 2 / row[key]:.0%}" if len(samples) > 1 else ""
+def _samples(row: Row, key: str) -> list[float]:
+    return row["samples"].get(key, [row[key]])
+
+
+def _ratio(first: Row, other: Row, key: str) -> str:
+    ratios = [a / b for a, b in zip(_samples(first, key), _samples(other, key), strict=True)]
+    return f"{median(ratios):.2f}x{_spread(ratios)}"
+
+
+def _spread(samples: list[float]) -> str:
+    return f" ±{(max(samples) - min(samples)) / 2 / median(samples):.0%}" if len(samples) > 1 else ""
 
 
 def _verdict(row: Row, ran: list[Row]) -> str:

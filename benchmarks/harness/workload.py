@@ -50,36 +50,29 @@ ON_CPUS = Workload(short=Requests(4, 16, 12), long=Requests(256, 48, 16))
 class Measured:
     check: engine.Result  # greedy completions, to hold against another layout's
     overflow: Requests
-    samples: dict[str, list[float]]  # of each figure, one for each repeat
+    figures: dict[str, float]
 
 
-def measure(
-    model: Path, options: dict[str, Any], workload: Workload, overflow: Requests | None, repeats: int
-) -> Measured:
+def measure(model: Path, options: dict[str, Any], workload: Workload, overflow: Requests | None) -> Measured:
     """In a launcher's process. Without `overflow`, this engine's own cache sizes the long workload."""
     limits = {"max_model_len": workload.long.length, "max_num_seqs": workload.long.count}
     started = time.perf_counter()
     llm = engine.start(model, **limits, **options, enable_prefix_caching=False, disable_log_stats=False)
-    once = {"start_s": time.perf_counter() - started, "load_s": max(llm.apply_model(_load_seconds))}
+    figures = {"start_s": time.perf_counter() - started, "load_s": max(llm.apply_model(_load_seconds))}
     check = engine.generate(llm)
     overflow = overflow or workload.overflow(check.kv_tokens)
     alone = Requests(1, workload.short.prompt, workload.short.output)
     replicas = options.get("data_parallel_size", 1)  # they run in step, on requests of the same lengths
-
-    def repeat() -> dict[str, float]:
-        (stats,) = (output.metrics for output in _run(llm, alone)[1])
-        decoding = stats.last_token_ts - stats.first_token_ts
-        return {
-            "time_to_first_token_ms": 1000 * stats.first_token_latency,
-            "time_per_token_ms": 1000 * decoding / (stats.num_generation_tokens - 1),
-            "short_output_tokens_per_s": replicas * _run(llm, workload.short)[0],
-            "output_tokens_per_s": replicas * _run(llm, overflow)[0],
-        }
-
     _run(llm, workload.short)  # warm up
-    runs = [repeat() for _ in range(repeats)]
-    samples = {name: [run[name] for run in runs] for name in runs[0]}
-    return Measured(check, overflow, samples | {name: [value] for name, value in once.items()})
+    (stats,) = (output.metrics for output in _run(llm, alone)[1])
+    decoding = stats.last_token_ts - stats.first_token_ts
+    figures |= {
+        "time_to_first_token_ms": 1000 * stats.first_token_latency,
+        "time_per_token_ms": 1000 * decoding / (stats.num_generation_tokens - 1),
+        "short_output_tokens_per_s": replicas * _run(llm, workload.short)[0],
+        "output_tokens_per_s": replicas * _run(llm, overflow)[0],
+    }
+    return Measured(check, overflow, figures)
 
 
 def _run(llm: Any, requests: Requests) -> tuple[float, list[Any]]:
