@@ -3,16 +3,20 @@
 import argparse
 import cProfile
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import stock
+from harness import padded_copy, stock
+from harness.sizes import Config
 
 import vllm_tppad
 from vllm_tppad import nogpu
 from vllm_tppad.cli import common, models
+from vllm_tppad.cli.checkpoint import Checkpoint
 from vllm_tppad.nogpu import engine
+from vllm_tppad.nogpu.launcher import Launcher
 
 PLUGIN, STAND_INS = Path(vllm_tppad.__file__).parent, Path(nogpu.__file__).parent
 
@@ -36,27 +40,40 @@ class Calls:
         return cls(total, stand_ins, plugin)
 
 
-def profile(model: str) -> dict[str, Calls]:
+def profile(model: str | Path, overrides: Config | None = None) -> dict[str, Calls]:
     """In one rank of a launcher's world, which holds a scheduler as well as a worker."""
     with cProfile.Profile() as starting:
-        llm = engine.start(model, skip_tokenizer_init=True, language_model_only=True)
+        llm = engine.start(
+            model, skip_tokenizer_init=True, language_model_only=True, hf_overrides=overrides or {}
+        )
     with cProfile.Profile() as generating:
         engine.generate(llm)
     return {"starting": Calls.of(starting), "generating": Calls.of(generating)}
+
+
+def profile_zero_padded(cpu: Launcher, model: models.Model, tp: int) -> list[dict[str, Calls]]:
+    with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as copy:
+        checkpoint = Checkpoint(model, None, Path(source))
+        checkpoint.fetch_weights()
+        overrides = padded_copy.write(checkpoint.folder, checkpoint.config, tp, Path(copy))
+        return cpu.run(profile, tp, copy, overrides, env=stock.OFF)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     parser.add_argument("-tp", type=int, required=True, choices=range(2, 9))
+    parser.add_argument("--zero-padded", action="store_true", help="also profile stock vLLM on a padded copy")
     args = parser.parse_args()
     with models.resolve(args.model) as model, common.launch(nogpu.CPU, verbose=False) as cpu:
         ranks = cpu.run(profile, args.tp, model.location, env=stock.ON)
+        padded = profile_zero_padded(cpu, model, args.tp) if args.zero_padded else []
     common.print_table(
-        ("Rank", "While", "Calls", "Into stand-in kernels", "Into the plugin"),
+        ("Layout", "Rank", "While", "Calls", "Into stand-in kernels", "Into the plugin"),
         (
-            (rank, phase, f"{calls.total:,}", f"{calls.stand_ins:,}", f"{calls.plugin.total():,}")
-            for rank, phases in enumerate(ranks)
+            (name, rank, phase, f"{calls.total:,}", f"{calls.stand_ins:,}", f"{calls.plugin.total():,}")
+            for name, profiles in (("tppad", ranks), ("zero-padded", padded))
+            for rank, phases in enumerate(profiles)
             for phase, calls in phases.items()
         ),
     )

@@ -13,6 +13,7 @@ import pytest
 
 from tests.checkpoints import tiny
 from tests.sizes import LLAMA_70B
+from tests.test_checkpoints import distance_from_transformers
 from vllm_tppad import PLATFORM, gpus
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
@@ -89,17 +90,6 @@ def test_a_workers_error_keeps_its_type(cpu):
         engine.run(cpu, tiny("llama"), 2, prepare=break_loading)
 
 
-def scored_by_transformers(folder, sequences):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    scores = (model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in sequences)
-    return [
-        score[range(len(ids) - 1), ids[1:]].tolist() for ids, score in zip(sequences, scores, strict=True)
-    ]
-
-
 @pytest.mark.parametrize(
     "family, overrides",
     [("gemma2", {"attn_logit_softcapping": 0.5}), ("gpt_oss", {}), ("mixtral", {}), ("deepseek_v3", {})],
@@ -107,10 +97,7 @@ def scored_by_transformers(folder, sequences):
 )
 def test_the_stand_in_kernels_agree_with_transformers(cpu, family, overrides):
     folder = tiny(family, **overrides)
-    result = engine.run(cpu, folder)
-    sequences = [a + b for a, b in zip(result.prompt_tokens, result.tokens, strict=True)]
-    ours = [a + b for a, b in zip(result.prompt_logprobs, result.logprobs, strict=True)]
-    assert max(engine.gaps(ours, cpu.run(scored_by_transformers, 1, folder, sequences)[0])) < 1e-4
+    assert distance_from_transformers(engine.run(cpu, folder), folder) < 1e-4
 
 
 def test_alibi_agrees_with_transformers(cpu, tmp_path):
@@ -124,9 +111,7 @@ def test_alibi_agrees_with_transformers(cpu, tmp_path):
         model.save_pretrained(tmp_path)
 
     cpu.run(save, 1)
-    result = engine.run(cpu, tmp_path, max_tokens=1)
-    (expected,) = cpu.run(scored_by_transformers, 1, tmp_path, result.prompt_tokens)
-    assert max(engine.gaps(result.prompt_logprobs, expected)) < 1e-4
+    assert distance_from_transformers(engine.run(cpu, tmp_path, max_tokens=1), tmp_path) < 1e-4
 
 
 def test_encoder_only_attention_agrees_with_transformers(cpu, tmp_path):

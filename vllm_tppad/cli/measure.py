@@ -14,11 +14,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.v1.engine.core import EngineCore
 
-from vllm_tppad.cli import serve_flags, shortcuts
+from vllm_tppad.cli import serve_flags
 from vllm_tppad.cli.common import MOST_GPUS, Failure
 from vllm_tppad.cli.forks import forked
 from vllm_tppad.gpus import Gpu
-from vllm_tppad.nogpu.dry import build, worker
+from vllm_tppad.nogpu.dry import build, shortcuts, worker
 from vllm_tppad.nogpu.dry.executor import Replay
 from vllm_tppad.patches.config import describe
 from vllm_tppad.patches.shown import shown
