@@ -76,13 +76,16 @@ def test_a_hybrid_nears_an_even_split_even_for_short_requests(dry, tp, share):
 
 
 def test_blocks_are_not_packed_for_a_kernel_that_must_split_them(dry):
+    """On one rank a block is 832 tokens. The narrower states need 979 of one head, and the wider 1175."""
+
     def layout(backend):
         model = sizes.saved(sizes.QWEN3_5_27B | {"num_hidden_layers": 4})
         config = build.configure(model, 3, attention_backend=backend, **OPTIONS)
         build.plan_here(config, [build.build_here(config, 0)])
-        return config.cache_config.kv_cache_layout
+        return config.cache_config.kv_cache_layout, config.cache_config.block_size
 
-    assert list(dry.map(layout, ["TRITON_ATTN", "FLASHINFER"], at_once=2)) == ["BLNHC", "LBNHC"]
+    packed, paged = dry.map(layout, ["TRITON_ATTN", "FLASHINFER"], at_once=2)
+    assert (packed, paged) == (("BLNHC", 832), ("LBNHC", 1024))
 
 
 @pytest.mark.parametrize(

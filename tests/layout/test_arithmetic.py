@@ -8,9 +8,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from vllm_tppad.layout import Layout, blocks
 from vllm_tppad.layout.columns import Columns
-from vllm_tppad.layout.formats import PLAIN, PLAIN_EXPERTS, Format
+from vllm_tppad.layout.formats import PLAIN, PLAIN_EXPERTS, Format, Quantisation
 from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.model import Axis, Model
 from vllm_tppad.layout.spans import Span
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -134,3 +136,18 @@ def test_a_span_scales_to_a_short_last_block_but_not_to_part_of_one():
     assert Span(320, 256, 64, 128).scaled(Fraction(1, 128)) == Span(3, 2, 1, 1)
     with pytest.raises(ValueError, match="covers 128"):
         Span(384, 64, 128, 128).scaled(Fraction(1, 128))
+
+
+@quick
+@given(st.integers(1, 16), st.integers(1, 32), st.integers(2, 12))
+def test_a_hybrids_block_holds_its_states(kv, groups, ranks):
+    """In tokens of one KV head, with a state of one such token a group."""
+    attention, recurrent = Heads(kv * 6, kv), Heads(groups, groups, stock_repeats="none", cached=False)
+    assume(groups >= ranks and not attention.even(ranks))
+    axes = Axis("attention", attention, ""), Axis("recurrent", recurrent, "")
+    layout = Layout(Model(axes, 1, Quantisation(), {}), ranks)
+    pages, states = ([spans.kv for spans in each.spans(ranks, 0)] for each in (attention, recurrent))
+    longest = Fraction(max(state.built for state in states), min(page.built for page in pages))
+    assert blocks.packed(layout) * longest * sum(page.size for page in pages) == groups
+    tokens = blocks.paged(layout) * longest
+    assert all(state.built <= tokens * page.built for state, page in zip(states, pages, strict=True))

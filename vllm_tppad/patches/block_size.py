@@ -1,8 +1,7 @@
 """The shape of a hybrid's KV blocks, which hold either tokens or recurrent states.
 
-By default each layer has its own array of pages and a state takes one page, so a block is made long enough
-for the widest state to fit the narrowest page. If the attention backends can stride over whole blocks, the
-layers are packed side by side instead. Then only the sums have to match, and those are even.
+vLLM is shown the widest state and the narrowest page, and makes a block long enough for one to fit the other.
+Where the attention backends can stride over whole blocks, the layers are packed side by side instead.
 """
 
 import copy
@@ -10,10 +9,9 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from fractions import Fraction
 from typing import Any
 
-from vllm_tppad.layout import Layout, families
+from vllm_tppad.layout import Layout, blocks, families
 from vllm_tppad.patches.features import HEADS
 from vllm_tppad.patches.seams import Seams, arguments
 from vllm_tppad.patches.shown import shown
@@ -30,10 +28,10 @@ def narrowest_page(
     original: Callable[..., None], cls: type, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     model_config = vllm_config.model_config
-    if _packed(vllm_config):
+    if _uneven_hybrid(model_config):
         model_class, _ = model_config.registry.resolve_model_cls(model_config.architecture, model_config)
         if not hasattr(model_class, "get_packed_hybrid_block_size"):
-            model_class.get_packed_hybrid_block_size = staticmethod(_packed_block_size)
+            model_class.get_packed_hybrid_block_size = staticmethod(_shorter_block)
     with ExitStack() as stack:
         stack.callback(_aligning.reset, _aligning.set(layout_of(model_config)))
         for config, layout in layouts_of(vllm_config):
@@ -67,16 +65,20 @@ def prefer_packed(original: Callable[..., list[str]], self: Any) -> list[str]:
     return sorted(names, key=lambda name: not KVCacheLayout[name].is_block_outermost)
 
 
+def _uneven_hybrid(config: Any) -> Layout | None:
+    """MLA repeats its cache on every rank, so it has nothing to gain."""
+    layout = layout_of(config)
+    return layout if layout and layout.uneven(HEADS) and config.is_hybrid and not config.use_mla else None
+
+
 def _packed(vllm_config: Any) -> bool:
-    """A packed block cannot be split into a kernel's smaller ones. MLA has nothing to gain."""
+    """A packed block cannot be split into a kernel's smaller ones."""
     from vllm import envs
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
 
-    config = vllm_config.model_config
-    uneven = (layout := layout_of(config)) and layout.uneven(HEADS)
-    if not (uneven and config.is_hybrid) or config.use_mla or envs.VLLM_KV_CACHE_LAYOUT:
+    if envs.VLLM_KV_CACHE_LAYOUT or not _uneven_hybrid(vllm_config.model_config):
         return False
     with set_current_vllm_config(vllm_config):
         backends = current_platform._find_non_ssm_backends(vllm_config)
@@ -85,13 +87,12 @@ def _packed(vllm_config: Any) -> bool:
     return bool(backends) and strided and not any(isinstance(size, int) for size in sizes)
 
 
-def _packed_block_size(vllm_config: Any, narrowest: int, widest: int, alignment: int) -> int | None:
-    """vLLM's hook. The average state fits the average page, so a block is as long as on one rank."""
-    if not ((layout := layout_of(vllm_config.model_config)) and _packed(vllm_config)):
+def _shorter_block(vllm_config: Any, narrowest: int, widest: int, alignment: int) -> int | None:
+    """vLLM's hook for a block whose states it should not pad. It gives a token's page and a state's."""
+    if not (layout := _uneven_hybrid(vllm_config.model_config)):
         return None
-    tokens = Fraction(widest, narrowest)
-    for by_rank in layout.head_spans("recurrent")[:1]:
-        tokens *= Fraction(sum(spans.query.built for spans in by_rank), layout.tp * by_rank[0].query.built)
-    for by_rank in layout.head_spans("attention")[:1]:
-        tokens /= Fraction(sum(spans.kv.size for spans in by_rank), layout.tp * by_rank[-1].kv.built)
-    return math.ceil(tokens / alignment) * alignment
+    if _packed(vllm_config):
+        share = blocks.packed(layout)
+    elif (share := blocks.paged(layout)) == 1:
+        return None
+    return math.ceil(share * widest / narrowest / alignment) * alignment
