@@ -93,6 +93,15 @@ def test_the_recommended_line_is_quoted_and_will_start(command, tmp_path):
     assert f"KV cache: {found['layouts'][0]['kv_tokens']:,} tokens" in command("check", *words[2:]).out
 
 
+def test_a_step_waits_for_every_layers_cache_although_ranks_sit_layers_out(command, tmp_path):
+    narrow = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256, "vocab_size": 256}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 12}
+    model = saved(tmp_path, LLAMA_70B | narrow | heads | {"max_position_embeddings": 10**6})
+    rows = planned(command, model, "--gpus", 3, "--context", 10**6, "--batch", 1)["layouts"]
+    times = {row["name"]: row["relative_decode_time"] for row in rows}
+    assert 1 <= times["TP 3"] / times["TP 2"] < 1.2
+
+
 def test_when_nothing_fits_it_says_what_does(command, tmp_path):
     ran = command("plan", saved(tmp_path, SMALL), "--gpus", 1, "--gpu-memory", "8GB")
     assert ran.code == 1 and "does not fit" in ran.error

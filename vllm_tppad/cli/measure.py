@@ -36,6 +36,7 @@ class Rank(NamedTuple):
     built: build.Rank
     dense: int
     experts: int
+    unslotted: int  # attention layers beyond the cache's slots, where ranks sit some out
 
 
 def survey(flags: list[str], gpu: Gpu, gpus: int) -> Survey:
@@ -99,7 +100,13 @@ def _measure(
 def _build(config: VllmConfig, rank: int) -> Rank:
     build.cap_memory()
     with worker.built(config, rank) as built:
-        return Rank(build.describe(built), *_read_in_decode(built.get_model(), config.model_config))
+        described, layers = build.describe(built), config.compilation_config.static_forward_context
+        unslotted = sum(
+            any(cache.zeros or cache.borrowed for cache in getattr(layer, "tppad_cache", ()))
+            for name, layer in layers.items()
+            if name not in described.kv_heads
+        )
+        return Rank(described, *_read_in_decode(built.get_model(), config.model_config), unslotted)
 
 
 def _read_in_decode(model: Any, config: Any) -> tuple[int, int]:
@@ -142,30 +149,37 @@ def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:
     EngineCore._initialize_kv_caches(
         SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc), config
     )
+    slots = sum(heads > 0 for rank in ranks for heads in rank.built.kv_heads.values())
+    layers_a_slot = 1 + sum(rank.unslotted for rank in ranks) / max(slots, 1)
+    groups = (group for group in executor.plan.global_kv_cache_groups if not group.host_resident)
     return Built(
         split=split,
         plugin=layout_of(config.model_config) is not None,
         stages=tuple(
             Stage(rank.weight_bytes, rank.host_bytes, stage.bytes_per_block, dense, experts)
-            for (rank, dense, experts), stage in zip(ranks, executor.plan.pipeline_stages, strict=True)
+            for (rank, dense, experts, _), stage in zip(ranks, executor.plan.pipeline_stages, strict=True)
         ),
-        groups=tuple(_group(g, config) for g in executor.plan.global_kv_cache_groups if not g.host_resident),
+        groups=tuple(_group(group, config, layers_a_slot) for group in groups),
         utilization=config.cache_config.resolved_gpu_memory_utilization,
         kv_bytes=config.cache_config.kv_cache_memory_bytes,
     )
 
 
-def _group(group: Any, config: VllmConfig) -> CacheGroup:
+def _group(group: Any, config: VllmConfig, layers_a_slot: float) -> CacheGroup:
     with shown(config.model_config, {"max_model_len": 1}):
         least = group.max_allocated_blocks_per_request(config)
-    pages = [
-        (spec.page_size_bytes, getattr(spec, "num_kv_heads", 1)) for spec in group.kv_cache_specs.values()
-    ]
+    specs = group.kv_cache_specs.values()
+    if most := max((getattr(spec, "num_kv_heads", 0) for spec in specs), default=0):
+        read = (
+            layers_a_slot * most * sum(s.page_size_bytes // getattr(s, "num_kv_heads", most) for s in specs)
+        )
+    else:
+        read = len(specs) * max((spec.unpadded_page_size_bytes for spec in specs), default=0)
     params = group.manager_config.params
     return CacheGroup(
         block_size=group.block_size,
         least=least,
         most=group.max_allocated_blocks_per_request(config),
-        block_bytes=sum(page // heads for page, heads in pages) * max((h for _, h in pages), default=0),
+        block_bytes=round(read),
         window=getattr(params, "sliding_window", None) or getattr(params, "attention_chunk_size", None),
     )
