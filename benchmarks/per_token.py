@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import padded_copy, stock
+from harness import stock
 from harness.sizes import Config
 
 import vllm_tppad
@@ -52,6 +52,8 @@ def profile(model: str | Path, overrides: Config | None = None) -> dict[str, Cal
 
 
 def profile_zero_padded(cpu: Launcher, model: models.Model, tp: int) -> list[dict[str, Calls]]:
+    from harness import padded_copy  # imports torch
+
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as copy:
         checkpoint = Checkpoint(model, None, Path(source))
         checkpoint.fetch_weights()

@@ -1,37 +1,22 @@
 """The checkpoints of these tests, and a plain MoE to compare with."""
 
 import functools
-import json
-from pathlib import Path
 
 import torch
 from torch.nn import functional
 
+from tests import sizes as full_size
 from tests.checkpoints import quantised, tiny
-from tests.checkpoints.files import derive, new_folder, read
+from tests.checkpoints.files import derive, read
 from tests.wide_ep.stand_ins import FP8, from_fp8, to_fp8
 
 HIDDEN, WIDTH, BLOCK = 2048, 128, "model.layers.0.mlp"
 R1_ROUTING = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
-R1 = dict(
-    R1_ROUTING,
-    architectures=["DeepseekV3ForCausalLM"],
-    model_type="deepseek_v3",  # transformers' other defaults for this type are R1's sizes
-    topk_method="noaux_tc",
-    scoring_func="sigmoid",
-    dtype="bfloat16",
-    quantization_config={
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    },
-)
+R1 = full_size.R1 | R1_ROUTING | {"max_position_embeddings": 4096}
 
 
 def r1_config(**changes):
-    folder = new_folder("r1")
-    Path(folder, "config.json").write_text(json.dumps(R1 | changes))
-    return folder
+    return full_size.saved(R1 | changes)
 
 
 @functools.cache

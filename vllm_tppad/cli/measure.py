@@ -5,14 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.logger import configure_logging_if_needed
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import get_model_architecture
-from vllm.v1.engine.core import EngineCore
 
 from vllm_tppad.cli import serve_flags
 from vllm_tppad.cli.common import MOST_GPUS, Failure
@@ -102,7 +100,7 @@ def _build(config: VllmConfig, rank: int) -> Rank:
     with worker.built(config, rank) as built:
         described, layers = build.describe(built), config.compilation_config.static_forward_context
         unslotted = sum(
-            any(cache.zeros or cache.borrowed for cache in getattr(layer, "tppad_cache", ()))
+            any(cache.slotless for cache in getattr(layer, "tppad_cache", ()))
             for name, layer in layers.items()
             if name not in described.kv_heads
         )
@@ -146,9 +144,7 @@ class _Unlimited(Replay):
 
 def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:
     executor = _Unlimited(config, [rank.built for rank in ranks], reserve=0)
-    EngineCore._initialize_kv_caches(
-        SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc), config
-    )
+    executor.plan_cache()
     slots = sum(heads > 0 for rank in ranks for heads in rank.built.kv_heads.values())
     layers_a_slot = 1 + sum(rank.unslotted for rank in ranks) / max(slots, 1)
     groups = (group for group in executor.plan.global_kv_cache_groups if not group.host_resident)

@@ -55,7 +55,7 @@ def data(name: str, count: int, comparison: Comparison, command: Command) -> dic
         "layouts": [layout(row) for row in comparison.rows],
         "refused": {str(split): error for split, error in survey.refused},
         "fits_on_more": survey.larger and layout(Capacity(survey.larger, gpu, survey.length)),
-        "fits_on_other": [other.name for other in comparison.other_gpus() if other.name != gpu.name],
+        "fits_on_other": [other.name for other in comparison.other_gpus()],
     }
 
 
@@ -147,7 +147,7 @@ def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
         f"Nothing fits. At best ({least.built.split}) a GPU needs {size(least.taken)} of weights{cache}, "
         f"and has {size(max(least.room, 0))} for weights and KV cache together."
     )
-    if others := [other.name for other in comparison.other_gpus() if other.name != gpu.name]:
+    if others := [other.name for other in comparison.other_gpus()]:
         _say(f"By its memory, it would fit {count} x {' or '.join(others)}.")
     if not survey.larger:
         more = "".join(f", or plan for {gpus} or more GPUs" for gpus in least.more_gpus(gpu.per_node)[:1])

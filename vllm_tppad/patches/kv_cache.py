@@ -80,7 +80,7 @@ def _kinds(configs: Mapping[str, Any]) -> list[list[str]]:
 
 def _queue(caches: Mapping[str, Cache]) -> list[str]:
     """The layers of one rank that need a slot, widest first."""
-    real = [name for name, cache in caches.items() if not (cache.zeros or cache.borrowed)]
+    real = [name for name, cache in caches.items() if not cache.slotless]
     zeros = [name for name, cache in caches.items() if cache.zeros]
     return sorted(real, key=lambda name: caches[name].width, reverse=True) + zeros[:1]
 

@@ -55,8 +55,9 @@ def group(
     own = {name: (name, config.spec) for name, config in layer_configs.items()}
     groups = [regrouped(each, own) for each in original(self, vllm_config, widened)]
     if vllm_config.cache_config.get_resolved_kv_cache_layout().is_block_outermost:
-        for states in kinds.values():
-            groups = _repacked(groups, states)
+        for specs in kinds.values():
+            if all(map(_recurrent, specs.values())):
+                groups = _repacked(groups, specs)
     return groups
 
 
@@ -69,10 +70,12 @@ def _kind(spec: Any) -> Any:
 
 def _repacked(groups: list[Any], states: dict[str, Any]) -> list[Any]:
     """Deal recurrent states of one kind into the fewest groups that fit a block. Each costs a request one."""
-    others = [each for each in groups if not each.kv_cache_specs.keys() <= states.keys()]
-    if not all(map(_recurrent, states.values())) or len(others) in (0, len(groups)):
+    old: list[Any] = []
+    others: list[Any] = []
+    for each in groups:
+        (old if each.kv_cache_specs.keys() <= states.keys() else others).append(each)
+    if not (old and others):
         return groups
-    old = [each for each in groups if each not in others]
     specs = {name: spec for each in old for name, spec in each.kv_cache_specs.items()}
     names = [name for name in states if name in specs]
     room = TOLERANCE * max(each.page_size_bytes for each in others)  # a block grows to its fullest group

@@ -21,6 +21,10 @@ class Cache:
     borrowed: bool = False  # the rank sits this layer out, and it reads another layer's cache
 
     @property
+    def slotless(self) -> bool:
+        return self.zeros or self.borrowed
+
+    @property
     def width(self) -> tuple[int, ...]:
         return tuple(self.sizes.values())
 

@@ -42,7 +42,8 @@ class Comparison:
 
     def other_gpus(self) -> list[Gpu]:
         """Those whose memory would hold one of these builds."""
-        return [gpu for gpu in GPUS if any(replace(row, gpu=gpu).fits for row in self.rows)]
+        others = (gpu for gpu in GPUS if gpu.name != self.gpu.name)
+        return [gpu for gpu in others if any(replace(row, gpu=gpu).fits for row in self.rows)]
 
     def _served(self, row: Capacity) -> tuple[float, int]:
         requests = row.requests(self.context)

@@ -8,7 +8,6 @@ import pickle
 import resource
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -141,14 +140,10 @@ def plan_here(config: "VllmConfig", ranks: Sequence[Rank], reserve: int = 0) -> 
 
     The cache gets `kv_cache_memory_bytes`, or what the weights and `reserve` bytes leave of vLLM's share.
     """
-    from vllm.v1.engine.core import EngineCore
-
     from vllm_tppad.nogpu.dry.executor import Replay
 
     executor = Replay(config, ranks, reserve)
-    EngineCore._initialize_kv_caches(
-        SimpleNamespace(model_executor=executor, collective_rpc=executor.collective_rpc), config
-    )
+    executor.plan_cache()
     tokens = config.cache_config.kv_cache_size_tokens or 0
     return Plan(
         ranks=list(ranks),

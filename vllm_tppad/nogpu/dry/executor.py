@@ -2,9 +2,11 @@
 
 import pickle
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 
 from vllm_tppad.nogpu.dry.build import Rank
@@ -28,6 +30,11 @@ class Replay(Executor):
             vars(self.answers[0]["cache_config"]), enable_extensible_kv_cache=False
         )
         super().__init__(config)
+
+    def plan_cache(self) -> None:
+        """Run the engine's own planning, which ends in `initialize_from_config`."""
+        engine = SimpleNamespace(model_executor=self, collective_rpc=self.collective_rpc)
+        EngineCore._initialize_kv_caches(engine, self.vllm_config)
 
     def collective_rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         return [answers[method] for answers in self.answers if method in answers]
