@@ -1,33 +1,73 @@
-"""Two vLLM platforms for a machine with no GPU: CPU ranks, which compute, and the dry GPU, which builds."""
+"""vLLM platforms for a machine with no GPU.
+
+CPU ranks compute on vLLM's CPU path and the simulated GPU on its CUDA path. The dry GPU only builds.
+"""
 
 import os
 
 from vllm_tppad import PLATFORM, gpus
 
 CPU = "cpu"
+SIMULATED = "sim-"  # before a GPU's name
+KV_CACHE_BYTES = 1 << 30  # for each rank that computes on the host, unless the user gives a size
 
-_CPU_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # ranks often outnumber cores
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_CI_ENV": "1",  # no warm-up run, and dynamo without a C++ compiler
+_CLASSES = {"cpu": "CpuRanks", "sim": "SimulatedGpu", "dry": "DryGpu"}
+_OFFLINE = {
+    "CUDA_VISIBLE_DEVICES": "",  # with this, vLLM also keeps Triton although no driver is active
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM looks for nvcc, and asks NVIDIA's server for kernels
+    "VLLM_NO_USAGE_STATS": "1",
 }
+_DEFAULTS = {
+    "cpu": {
+        "OMP_NUM_THREADS": "1",  # ranks often outnumber cores
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_CI_ENV": "1",  # no warm-up run, and dynamo without a C++ compiler
+    },
+    "sim": {
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # autotuning times kernels on the device
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    },
+    "dry": {},
+}
+
+
+def package(name: str) -> str:
+    """The subpackage that implements a value of `VLLM_TPPAD_PLATFORM`."""
+    name = name.strip().lower()
+    if name == CPU:
+        return "cpu"
+    return "sim" if name.startswith(SIMULATED) else "dry"
+
+
+def gpu(name: str) -> gpus.Gpu:
+    """The GPU that a simulated or dry platform stands for."""
+    name = name.strip()
+    return gpus.find(name[len(SIMULATED) :] if package(name) == "sim" else name)
 
 
 def environment(name: str) -> dict[str, str]:
     """The variables that a process on this platform needs before it imports Triton."""
-    hidden = {"CUDA_VISIBLE_DEVICES": ""}  # with this, vLLM also keeps Triton although no driver is active
-    if name.lower() != CPU:
-        return {**hidden, PLATFORM: gpus.find(name).name}
-    defaults = {key: os.environ.get(key, value) for key, value in _CPU_DEFAULTS.items()}
-    return {**defaults, **hidden, PLATFORM: CPU, "TRITON_INTERPRET": "1"}
+    kind = package(name)
+    variables = {key: os.environ.get(key, value) for key, value in _DEFAULTS[kind].items()} | _OFFLINE
+    if kind == "dry":
+        return variables | {PLATFORM: gpu(name).name}
+    return variables | {
+        PLATFORM: CPU if kind == "cpu" else SIMULATED + gpu(name).name,
+        "TRITON_INTERPRET": "1",
+    }
 
 
 def platform_class(name: str) -> str:
-    """Prepare this process for `cpu` or a GPU's name, and return the class for vLLM to import."""
+    """Prepare this process for a platform, and return the class for vLLM to import."""
     try:
         os.environ.update(environment(name))
     except ValueError as error:  # vLLM would log an Exception and carry on with another platform
-        raise SystemExit(f"{PLATFORM} takes 'cpu' or a GPU's name. {error}") from None
-    if name.lower() == CPU:
-        return "vllm_tppad.nogpu.cpu.platform.CpuRanks"
-    return "vllm_tppad.nogpu.dry.platform.DryGpu"
+        raise SystemExit(
+            f"{PLATFORM} takes 'cpu', a GPU's name, or 'sim-' and a GPU's name. {error}"
+        ) from None
+    return f"{__name__}.{package(name)}.platform.{_CLASSES[package(name)]}"

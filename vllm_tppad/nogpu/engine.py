@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-from vllm_tppad.nogpu.launcher import Launcher, RankTraceback
+from vllm_tppad.nogpu import failures
+from vllm_tppad.nogpu.launcher import Launcher
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -78,7 +79,7 @@ def start(model: str | os.PathLike[str], **options: Any) -> "LLM":
     if (world := int(os.environ["WORLD_SIZE"])) > 1:
         tp = world // options.get("data_parallel_size", 1)
         options = {"tensor_parallel_size": tp, "distributed_executor_backend": "external_launcher", **options}
-    with _forked_workers():
+    with _forked_workers(), failures.own_error():
         _started.append(LLM(os.fspath(model), **{**DEFAULTS, **options}))
     return _started[-1]
 
@@ -99,7 +100,8 @@ def generate(
         detokenize=not config.model_config.skip_tokenizer_init,
     )
     inputs = [p if isinstance(p, str | Mapping) else {"prompt_token_ids": list(p)} for p in prompts]
-    requests = llm.generate(inputs, sampling, use_tqdm=False)
+    with failures.own_error():
+        requests = llm.generate(inputs, sampling, use_tqdm=False)
     completions = [request.outputs[0] for request in requests]
     return Result(
         prompt_tokens=[list(r.prompt_token_ids) for r in requests],
@@ -145,35 +147,11 @@ def _weight_bytes(llm: "LLM") -> list[int]:
 
 @contextmanager
 def _forked_workers() -> Iterator[None]:
-    """Have vLLM fork its CPU workers, and raise a worker's own error where vLLM only says that one failed."""
-    import traceback
-
+    """Have vLLM fork workers that use no GPU. A fork is much quicker to start, and inherits patches."""
     from vllm.platforms import current_platform
     from vllm.v1.executor import multiproc_executor as executor
 
-    from vllm_tppad.nogpu.parent import portable
-
     fork = multiprocessing.get_context("fork")
-    errors, initialize = fork.Queue(), executor.WorkerProc.__init__
-
-    def reporting(*args: Any, **kwargs: Any) -> None:
-        try:
-            initialize(*args, **kwargs)
-        except Exception as error:
-            errors.put((portable(error), traceback.format_exc()))
-            errors.close()
-            errors.join_thread()
-            raise
-
-    context = (lambda: fork) if current_platform.is_cpu() else executor.get_mp_context
-    with (
-        mock.patch.object(executor, "get_mp_context", context),
-        mock.patch.object(executor.WorkerProc, "__init__", reporting),
-    ):
-        try:
-            yield
-        except Exception:
-            if errors.empty():
-                raise
-            error, text = errors.get()
-            raise error from RankTraceback(text)
+    context = (lambda: fork) if current_platform.device_type == "cpu" else executor.get_mp_context
+    with mock.patch.object(executor, "get_mp_context", context):
+        yield

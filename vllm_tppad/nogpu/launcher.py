@@ -32,7 +32,7 @@ class RankTraceback(Exception):
 
 
 class Launcher:
-    """A warm parent for one platform: `cpu`, the name of a GPU to run dry, or None for the real GPUs.
+    """A warm parent for one platform: a value of `VLLM_TPPAD_PLATFORM`, or None for the real GPUs.
 
     Functions, arguments and results travel by cloudpickle. vLLM's general plugins load after the fork,
     so whatever a call patches is gone with its processes. They write to `output`, or where the caller does.

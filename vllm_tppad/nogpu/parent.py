@@ -38,8 +38,7 @@ def warm_up(platform: str) -> None:
     if not platform:
         return
     gc.disable()
-    worker = "cpu" if platform == nogpu.CPU else "dry"
-    for module in (f"vllm_tppad.nogpu.{worker}.worker", *_ENGINE):
+    for module in (f"vllm_tppad.nogpu.{nogpu.package(platform)}.worker", *_ENGINE):
         importlib.import_module(module)
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from vllm.model_executor.models import registry

@@ -1,6 +1,6 @@
-"""Paged attention and MLA in plain torch, with the signatures of vLLM's CPU kernels."""
+"""Attention under the signatures of vLLM's CPU kernels, whose caches are [page, head, offset, width]."""
 
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 from vllm import _cpu_ops
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_tppad.nogpu.stand_ins.attention import Scoring, attend, attend_batch, paged, read_pages, write_pages
 
 
 def install() -> None:
@@ -32,18 +34,10 @@ def map_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Ten
 def write_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, isa: str, **scales: Any
 ) -> None:
-    """Caches are [block, head, offset, width]. A negative slot marks padding."""
     if key_cache.dtype != key.dtype:
         raise NotImplementedError("CPU ranks keep the KV cache in the model's dtype.")
-    (tokens,) = torch.where(slots >= 0)
-    where = slots[tokens] // key_cache.size(2), slice(None), slots[tokens] % key_cache.size(2)
-    key_cache[where], value_cache[where] = key[tokens], value[tokens]
-
-
-def _read(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
-    """One request's [head, position, width], in float32."""
-    position = torch.arange(length)
-    return cache[blocks[position // cache.size(2)], :, position % cache.size(2)].transpose(0, 1).float()
+    write_pages(key_cache.transpose(1, 2), slots, key)
+    write_pages(value_cache.transpose(1, 2), slots, value)
 
 
 def paged_attention(
@@ -64,34 +58,22 @@ def paged_attention(
     s_aux: Tensor | None,
     **scheduling: Any,
 ) -> None:
-    by_group = key_cache.size(1), -1  # query heads as [KV head, head of its group]
-    for request, (start, stop) in enumerate(pairwise(query_start_loc.tolist())):
-        length = int(seq_lens[request])
-        keys, values = (_read(cache, block_table[request], length) for cache in (key_cache, value_cache))
-        scores = scale * torch.einsum(
-            "qghw,gkw->ghqk", query[start:stop].unflatten(1, by_group).float(), keys
-        )
-        age = torch.arange(length - (stop - start), length).unsqueeze(1) - torch.arange(length)
-        if softcap:
-            scores = (scores / softcap).tanh() * softcap
-        if alibi_slopes is not None:
-            scores = scores - alibi_slopes.view(*by_group, 1, 1) * age
-        visible = age.abs() < sliding_window if sliding_window > 0 else torch.ones_like(age, dtype=torch.bool)
-        if causal if dynamic_causal is None else dynamic_causal[request]:
-            visible &= age >= 0
-        scores = scores.where(visible, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        if s_aux is not None:  # a sink takes weight and adds no value
-            total = total.logaddexp(s_aux.float().view(*by_group, 1, 1))
-        output[start:stop] = torch.einsum("ghqk,gkw->qghw", (scores - total).exp(), values).flatten(1, 2)
+    window = sliding_window - 1 if sliding_window > 0 else -1
+    both_ways = Scoring(scale, window, window, softcap, alibi_slopes, s_aux)
+    requests = paged(key_cache.transpose(1, 2), value_cache.transpose(1, 2), block_table, seq_lens)
+    for index, request in enumerate(requests):
+        is_causal = causal if dynamic_causal is None else dynamic_causal[index]
+        scoring = replace(both_ways, window_right=0) if is_causal else both_ways
+        attend_batch(output, query, query_start_loc[index : index + 2], [request], scoring)
 
 
 def latent_attention(
     output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, seq_lens: Tensor
 ) -> None:
     """MLA's decode step: all heads read one latent, whose first columns are also the value."""
-    cache = cache.view(len(cache), 1, *cache.shape[-2:])
+    cache = cache.view(len(cache), cache.size(-2), 1, cache.size(-1))
     for request, length in enumerate(seq_lens.tolist()):
-        (latents,) = _read(cache, block_table[request], length)
-        scores = scale * query[request].float() @ latents.T
-        output[request] = scores.softmax(-1) @ latents[:, : output.size(-1)]
+        latents = read_pages(cache, block_table[request], length)
+        output[request] = attend(
+            query[request, None], latents, latents[..., : output.size(-1)], Scoring(scale)
+        )[0]

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_tppad import nogpu
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-KV_CACHE_BYTES = 1 << 30  # a rank; vLLM would give each rank nearly all of the machine's memory
 
 # With these instruction sets vLLM picks kernels that have no stand-in.
 torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
@@ -39,4 +39,4 @@ class CpuRanks(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.custom_ops = ["none"]
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
-            vllm_config.cache_config.kv_cache_memory_bytes = KV_CACHE_BYTES
+            vllm_config.cache_config.kv_cache_memory_bytes = nogpu.KV_CACHE_BYTES

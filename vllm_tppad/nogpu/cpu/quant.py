@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from vllm_tppad.nogpu.cpu.quant_weights import dequantise
+from vllm_tppad.nogpu.stand_ins import float32, quantise
 from vllm_tppad.patches.seams import Seams
 
 seams = Seams()
@@ -20,15 +21,7 @@ LAYERS = "vllm.model_executor.layers"
 def install() -> None:
     """Call this wherever an engine's config is made or a model is built."""
     seams.install()
-
-
-@seams.wrap("vllm.model_executor.model_loader.weight_utils:get_quant_config")
-def _allow_float32(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    config = original(*args, **kwargs)
-    type(config).get_supported_act_dtypes = staticmethod(
-        lambda: [torch.float32, torch.bfloat16, torch.float16]
-    )
-    return config
+    float32.seams.install()
 
 
 @seams.wrap(f"{LAYERS}.quantization.utils.marlin_utils:_query_cpu_marlin_supported_quant_types")
@@ -88,11 +81,9 @@ def _to_fp8(
     scale: torch.Tensor | None = None,
     use_per_token_if_dynamic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    limit = torch.finfo(torch.float8_e4m3fn).max
     if scale is None:
-        largest = x.abs().amax(-1, keepdim=True) if use_per_token_if_dynamic else x.abs().max()[None]
-        scale = (largest.float() / limit).clamp_min(1 / (512 * limit))
-    return (x / scale).clamp(-limit, limit).to(torch.float8_e4m3fn), scale
+        scale = quantise.fp8_scale(x, use_per_token_if_dynamic)
+    return quantise.rounded(x, scale, quantise.FP8), scale
 
 
 @seams.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
@@ -153,11 +144,11 @@ def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
     from vllm.model_executor.layers.quantization.online.requantization import OnlineRequantizationMixin
 
-    quantise = method.process_weights_after_loading
+    quantise_weights = method.process_weights_after_loading
 
     def process(layer: Any) -> None:
         if isinstance(method, OnlineRequantizationMixin):
-            quantise(layer)
+            quantise_weights(layer)
         prepare(layer)
 
     method.process_weights_after_loading = process

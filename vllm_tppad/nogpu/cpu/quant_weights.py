@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+from vllm_tppad.nogpu.stand_ins.packing import fp4_values, unpack
 
 
 def dequantise(
@@ -39,11 +38,11 @@ def dequantise(
     if values.dtype in (torch.int32, torch.uint8):
         packing = rows * columns // values.numel()
         bits = 8 * values.itemsize // packing
-        values = _unpack(values, bits, awq, dim=0 if awq else 1)
+        values = unpack(values, bits, 0 if awq else 1, awq)
         if scales.itemsize == 1:  # NVFP4 and MXFP4
-            values = torch.tensor(E2M1)[values]
+            values = fp4_values(values)
         elif zeros is not None:
-            values = values - spread(_unpack(zeros, bits, awq, dim=0))
+            values = values - spread(unpack(zeros, bits, 0, awq))
         else:
             values = values - 2 ** (bits - 1)
     weight = values.float() * spread(scales)
@@ -59,9 +58,3 @@ def _first(parts: Mapping[str, torch.Tensor], *names: str) -> torch.Tensor:
         if name in parts:
             return parts[name]
     raise NotImplementedError(f"CPU ranks cannot dequantise a layer that holds {', '.join(parts)}.")
-
-
-def _unpack(packed: torch.Tensor, bits: int, awq: bool, dim: int) -> torch.Tensor:
-    shifts = torch.arange(0, 8 * packed.itemsize, bits, dtype=torch.int32)
-    fields = packed.movedim(dim, -1).int()[..., None] >> (shifts[AWQ_ORDER] if awq else shifts)
-    return (fields & (2**bits - 1)).flatten(-2).movedim(-1, dim)

@@ -13,7 +13,7 @@ from vllm_tppad.gpus import Gpu
 
 DEVICES = 1024
 
-_SYMBOLS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+_SYMBOLS = ("cuDriverGetVersion", "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}  # a block's opt-in shared memory; otherwise 99
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_tppad import PLATFORM, gpus
+from vllm_tppad import PLATFORM, nogpu
 from vllm_tppad.nogpu.dry import driver
 
-GPU = gpus.find(os.environ[PLATFORM])
+GPU = nogpu.gpu(os.environ[PLATFORM])
 driver.install(GPU)
 
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402  # needs the driver
@@ -20,10 +20,20 @@ if TYPE_CHECKING:
 class DryGpu(NonNvmlCudaPlatform):
     """The base class reads the name, memory and capability from torch, where `driver` answers."""
 
+    worker = "vllm_tppad.nogpu.dry.worker.Worker"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        """The GPU's machine has the CUDA toolkit that DeepGEMM compiles with, whatever this one has."""
+        from vllm.utils import deep_gemm
+
+        deep_gemm._deep_gemm_nvcc_path = lambda: "nvcc"
+        deep_gemm._nvcc_version = lambda nvcc: None
+
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "vllm_tppad.nogpu.dry.worker.Worker"
+            vllm_config.parallel_config.worker_cls = cls.worker
         super().check_and_update_config(vllm_config)
 
     @classmethod

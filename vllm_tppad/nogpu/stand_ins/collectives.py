@@ -1,4 +1,4 @@
-"""The collectives of unequal sizes that data-parallel experts need, and vLLM's CPU communicator lacks."""
+"""The collectives of unequal sizes that data-parallel experts need, over gloo."""
 
 from typing import Any
 
@@ -18,9 +18,3 @@ def reduce_scatterv(self: Any, tensor: torch.Tensor, dim: int = -1, sizes: list[
     total = tensor.clone()
     distributed.all_reduce(total, group=self.cpu_group)
     return total.split(sizes or total.size(dim) // self.world_size, dim)[self.rank_in_group]
-
-
-def install() -> None:
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-
-    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv

@@ -1,0 +1,26 @@
+"""Stand-ins for compiled kernels. Each reads the layout that the kernel reads, and makes its checks.
+
+They also take float32, which few of the kernels do. An op without a stand-in raises with its name.
+"""
+
+import torch
+
+from vllm_tppad.nogpu.sim.kernels import (  # noqa: F401  # they register their ops
+    cache,
+    flash_attn,
+    flashinfer,
+    integer_experts,
+    marlin,
+    routing,
+    scaled_mm,
+)
+from vllm_tppad.nogpu.stand_ins import activations
+
+
+def install() -> None:
+    from vllm.vllm_flash_attn.cute import interface
+
+    interface._flash_attn_fwd = flash_attn.fa4
+    flashinfer.install()
+    for name, kernel in activations.KERNELS.items():
+        torch.library.impl(f"_C::{name}", "CPU", kernel)

@@ -1,0 +1,178 @@
+"""FlashAttention 2 to 4. The checks follow `csrc/flash_attn/flash_api.cpp` and `hopper/flash_api.cpp`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
+from vllm_tppad.nogpu.stand_ins.attention import KeysAndValues, Scoring, attend_batch, packed, paged
+
+_SCHEDULING = "max_seqlen_q max_seqlen_k num_splits pack_gqa sm_margin"
+
+
+@op("_vllm_fa2_C::varlen_fwd", tuning=f"{_SCHEDULING} return_softmax")
+def fa2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_k: Tensor | None,
+    block_table: Tensor | None,
+    alibi_slopes: Tensor | None,
+    softmax_scale: float,
+    is_causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+) -> list[Tensor]:
+    check(q.dtype == k.dtype and q.itemsize > 1, "queries and keys of one dtype, which is not FP8")
+    check(k.shape == v.shape, "keys and values of one shape")
+    check(block_table is None or k.size(1) % 16 == 0, "pages of a multiple of 16 tokens")
+    check_shape("alibi_slopes", alibi_slopes, q.size(1))
+    out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
+    scoring = Scoring(
+        softmax_scale, window_size_left, 0 if is_causal else window_size_right, softcap, alibi_slopes
+    )
+    return [out, attend_batch(out, q, cu_seqlens_q, requests, scoring)]
+
+
+@op(
+    "_vllm_fa3_C::get_scheduler_metadata",
+    tuning=f"{_SCHEDULING} headdim headdim_v qkv_dtype seqused_k cu_seqlens_q page_size is_causal "
+    "window_size_left window_size_right has_softcap",
+)
+def fa3_schedule(batch_size: int, num_heads: int, num_heads_k: int) -> Tensor:
+    """The real kernel follows a schedule for other heads without a word, so this one records them."""
+    check(num_heads % num_heads_k == 0, "a whole number of query heads for each KV head")
+    return torch.tensor([batch_size, num_heads, num_heads_k], dtype=torch.int32)
+
+
+@op("_vllm_fa3_C::fwd", tuning=f"{_SCHEDULING} is_rotary_interleaved")
+def fa3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_v: Tensor | None,
+    out: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None,
+    page_table: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    softmax_scale: float,
+    is_causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    scheduler_metadata: Tensor | None,
+    s_aux: Tensor | None,
+    cp_world_size: int,
+    cp_tot_seqused_k: Tensor | None,
+) -> list[Tensor]:
+    if cp_world_size > 1 and (cu_seqlens_q.diff() > 1).any():  # a lone query sees all of the rank's keys
+        raise NotImplementedError(
+            "The simulated GPU's FlashAttention 3 cannot mask keys that ranks share out."
+        )
+    batch, heads, kv_heads = len(cu_seqlens_q) - 1, q.size(1), k.size(-2)
+    if scheduler_metadata is not None:
+        planned, launched = scheduler_metadata[:3].tolist(), [batch, heads, kv_heads]
+        check(
+            planned == launched, f"a schedule for the requests, heads and KV heads {launched}, not {planned}"
+        )
+    check(q.dtype == k.dtype, "queries and keys of one dtype")
+    check_shape("s_aux", s_aux, heads)
+    check(s_aux is None or heads <= 64, "at most 64 heads with sinks")
+    check_shape("q_v", q_v, len(q), heads, v.size(-1))
+    out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table)
+    if q.itemsize == 1:
+        requests = _descaled(requests, q_descale, k_descale, v_descale)
+    if q_v is not None:  # MLA: the latent is the value, and part of the key
+        q = torch.cat([q, q_v], -1)
+        requests = [(torch.cat([keys, values], -1), values) for keys, values in requests]
+    scoring = Scoring(
+        softmax_scale, window_size_left, 0 if is_causal else window_size_right, softcap, sinks=s_aux
+    )
+    return [out, attend_batch(out, q, cu_seqlens_q, requests, scoring), torch.empty(0), torch.empty(0)]
+
+
+def fa4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None,
+    page_table: Tensor | None,
+    softmax_scale: float,
+    causal: bool,
+    softcap: float,
+    window_size_left: int | None,
+    window_size_right: int | None,
+    learnable_sink: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    **others: Any,
+) -> tuple[Any, ...]:
+    """`_flash_attn_fwd`, which compiles its kernel with CuTe."""
+    for name in others.keys() - {*_SCHEDULING.split(), "return_lse", "fp8_kv_dequant"}:
+        if others[name] is not None:
+            raise NotImplementedError(f"The simulated GPU's FlashAttention 4 does not take {name}.")
+    check_shape("learnable_sink", learnable_sink, q.size(1))
+    out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, widest=512)
+    if k.itemsize == 1:
+        requests = _descaled(requests, q_descale, k_descale, v_descale)
+    left, right = (-1 if side is None else side for side in (window_size_left, window_size_right))
+    scoring = Scoring(softmax_scale, left, 0 if causal else right, softcap, sinks=learnable_sink)
+    return out, attend_batch(out, q, cu_seqlens_q, requests, scoring), None, None, None
+
+
+def _descaled(requests: list[KeysAndValues], *descales: Tensor | None) -> list[KeysAndValues]:
+    """FP8 has a scale for each request and KV head. The queries' is applied to the keys."""
+    shape = len(requests), requests[0][0].size(1)
+    for scales in descales:
+        check_shape("descales", scales, *shape)
+    q, k, v = ((torch.ones(shape) if scales is None else scales).unsqueeze(-1) for scales in descales)
+    return [(keys.float() * k[i] * q[i], values.float() * v[i]) for i, (keys, values) in enumerate(requests)]
+
+
+def _prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    query_starts: Tensor,
+    key_starts: Tensor | None,
+    lengths: Tensor | None,
+    page_table: Tensor | None,
+    widest: int = 256,
+) -> tuple[Tensor, list[KeysAndValues]]:
+    """The checks that all versions make. Returns the output's buffer, and what each request reads."""
+    (tokens, heads, width), batch = q.shape, len(query_starts) - 1
+    check(k.dtype == v.dtype, "keys and values of one dtype")
+    check(heads % k.size(-2) == 0, "a whole number of query heads for each KV head")
+    check(
+        k.size(-1) == width <= widest and width * min(q.itemsize, 2) % 16 == 0,
+        f"aligned heads of up to {widest}",
+    )
+    check(k.shape[:-1] == v.shape[:-1], "as many values as keys")
+    check(query_starts.dtype == torch.int32, "offsets in int32")
+    check_shape("seqused_k", lengths, batch)
+    for tensor in (q, k, v):  # the source leaves alignment to the hardware, which faults
+        check(tensor.stride(-1) == 1, "contiguous heads")
+        offsets = (tensor.storage_offset(), *tensor.stride()[:-1])
+        check(all(offset * min(tensor.itemsize, 2) % 16 == 0 for offset in offsets), "rows on 16-byte bounds")
+    if out is None:
+        out = q.new_empty(tokens, heads, v.size(-1), dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
+    check_shape("out", out, tokens, heads, v.size(-1))
+    if page_table is None:
+        return out, packed(k, v, key_starts)
+    check(page_table.dtype == torch.int32 and page_table.stride(-1) == 1, "a page table with rows of int32")
+    return out, paged(k, v, page_table, lengths)

@@ -1,0 +1,48 @@
+"""Register a stand-in under a compiled op's own schema, and give it the kernel's checks."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import vllm._custom_ops
+import vllm.vllm_flash_attn  # noqa: F401  # these two define the ops
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+
+def op(name: str, tuning: str = "") -> Callable[[Body], Body]:
+    """The body takes arguments by the schema's names. `tuning` lists those that change no result.
+
+    Any other that the body does not name must be unset, so that no feature is silently left out.
+    """
+    namespace, _, short = name.partition("::")
+    schema = getattr(getattr(torch.ops, namespace), short).default._schema
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+
+    def register(body: Body) -> Body:
+        taken = list(inspect.signature(body).parameters)
+        unsupported = defaults.keys() - {*taken, *tuning.split()}
+
+        def call(*args: Any) -> Any:
+            given = defaults | dict(zip(defaults, args, strict=False))
+            for argument in unsupported:
+                if isinstance(given[argument], torch.Tensor) or given[argument]:
+                    raise NotImplementedError(f"The simulated GPU's {name} does not take {argument}.")
+            return body(*(given[argument] for argument in taken))
+
+        torch.library.impl(name, "CPU", call)
+        return body
+
+    return register
+
+
+def check(holds: object, demand: str) -> None:
+    """As the kernel's own check, which raises a RuntimeError."""
+    if not holds:
+        raise RuntimeError(f"The kernel needs {demand}.")
+
+
+def check_shape(name: str, tensor: torch.Tensor | None, *shape: int) -> None:
+    if tensor is not None:
+        check(tensor.shape == shape, f"{name} in the shape {shape}, not {tuple(tensor.shape)}")

@@ -1,0 +1,26 @@
+"""What any worker that computes on the host needs."""
+
+import dataclasses
+
+import torch
+from triton.runtime.interpreter import interpreter_builder
+from vllm.config import CompilationMode, VllmConfig
+from vllm.distributed.device_communicators import shm_broadcast
+
+from vllm_tppad.nogpu import failures
+from vllm_tppad.nogpu.stand_ins import sampling
+
+
+def install() -> None:
+    failures.seams.install()
+    sampling.install()
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    # An idle rank sleeps, leaving its core to the others, and looks up often in case it missed a call.
+    shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 20
+
+
+def compile_only_if_asked(config: VllmConfig) -> None:
+    """vLLM compiles some small functions even in eager mode."""
+    if config.compilation_config.mode == CompilationMode.NONE:
+        torch.compiler.set_stance("force_eager")
