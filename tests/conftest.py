@@ -1,18 +1,27 @@
-"""Warm launchers, each started by the first test that needs it."""
-
-import functools
-from contextlib import ExitStack
+"""Warm launchers, each started by the first test that needs it, and the comparison with one rank."""
 
 import pytest
 
+from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
+
+KEPT = ("cpu", "h100", "sim-h100")  # for the whole session; each takes a GiB, so only two others stay too
 
 
 @pytest.fixture(scope="session")
 def launcher():
-    """`launcher("gb10")` is the session's launcher for that platform."""
-    with ExitStack() as launchers:
-        yield functools.cache(lambda platform: launchers.enter_context(Launcher(platform)))
+    """`launcher("gb10")` is a launcher for that platform."""
+    running = {}
+
+    def get(platform):
+        running[platform] = running.pop(platform, None) or Launcher(platform)
+        for oldest in [name for name in running if name not in KEPT][:-2]:
+            running.pop(oldest).close()
+        return running[platform]
+
+    yield get
+    for each in running.values():
+        each.close()
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +32,34 @@ def cpu(launcher):
 @pytest.fixture(scope="session")
 def dry(launcher):
     return launcher("h100")
+
+
+@pytest.fixture(scope="session")
+def sim(launcher):
+    return launcher("sim-h100")
+
+
+@pytest.fixture(scope="session")
+def one_rank(launcher):
+    """A model's result on one rank, with the plugin off."""
+    results = {}
+
+    def run(model, on="cpu", **options):
+        options = engine.unsplit(options)
+        if (key := repr((model, on, options))) not in results:
+            results[key] = engine.run(launcher(on), model, 1, env={"VLLM_TPPAD": "0"}, **options)
+        return results[key]
+
+    return run
+
+
+@pytest.fixture
+def exact(launcher, one_rank):
+    """Asserts that `tp` ranks give one rank's tokens and log-probabilities, and returns both results."""
+
+    def check(model, tp, on="cpu", **options):
+        whole, split = one_rank(model, on, **options), engine.run(launcher(on), model, tp, **options)
+        assert engine.difference(whole, split) < 1e-4
+        return whole, split
+
+    return check

@@ -35,6 +35,12 @@ R1 = sizes("DeepseekV3ForCausalLM", "deepseek_v3", 61, 7168, 128, 128, 18432, 12
 QWEN3_30B_AWQ = sizes("Qwen3MoeForCausalLM", "qwen3_moe", 48, 2048, 32, 4, 6144, 151936) | dict(
     head_dim=128, num_experts=128, moe_intermediate_size=768, quantization_config=AWQ
 )
+GLM_AIR = sizes("Glm4MoeForCausalLM", "glm4_moe", 46, 4096, 96, 8, 10944, 151552) | dict(
+    head_dim=128, n_routed_experts=128, moe_intermediate_size=1408, first_k_dense_replace=1
+)
+QWEN3_NEXT = sizes("Qwen3NextForCausalLM", "qwen3_next", 48, 2048, 16, 2, 5120, 151936) | dict(
+    head_dim=256, num_experts=512, moe_intermediate_size=512, shared_expert_intermediate_size=512
+)
 V4_PRO_ATTENTION = deepseek_v4.FAMILIES["deepseek_v4"] | dict(  # four layers at Pro's widths
     hidden_size=7168, num_attention_heads=128, o_groups=16, o_lora_rank=1024, moe_intermediate_size=3072
 )

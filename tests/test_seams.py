@@ -10,17 +10,18 @@ import pytest
 import vllm_tppad
 from tests.checkpoints import tiny
 from vllm_tppad.errors import SeamMoved
-from vllm_tppad.layout import families
+from vllm_tppad.layout import elementwise, families
 from vllm_tppad.nogpu import engine
+from vllm_tppad.patches import features
+from vllm_tppad.patches.seams import Seams
 
 
 def declared():
-    for package in ("patches", "wide_ep"):
+    for package in ("patches", "wide_ep", "corrections"):
         for module in pkgutil.iter_modules(importlib.import_module(f"vllm_tppad.{package}").__path__):
             if module.name != "seams":
-                yield from getattr(
-                    importlib.import_module(f"vllm_tppad.{package}.{module.name}"), "seams", []
-                )
+                values = vars(importlib.import_module(f"vllm_tppad.{package}.{module.name}")).values()
+                yield from (seam for value in values if isinstance(value, Seams) for seam in value)
 
 
 SEAMS = {str(seam) for seam in declared()}
@@ -58,6 +59,8 @@ def test_the_tables_name_classes_that_exist():
         *families.BORROWERS,
         *families.NEEDLESS_CHECKS,
         *families.PACKED_MLPS,
+        *elementwise.MLPS,
+        *features.EQUAL_SHARD_CLASSES,
     } <= classes
 
 

@@ -86,6 +86,19 @@ def eagle(version=1, **overrides):
     )
 
 
+@functools.cache
+def dflash(**overrides):
+    """A DFlash draft of three Qwen3 layers, which reads two layers of a model of the same hidden size."""
+    config, tensors = read(tiny("qwen3", num_hidden_layers=3, **overrides))
+    hidden, layer = config["hidden_size"], layer_shapes(tensors, 0)
+    shapes = {"fc.weight": (hidden, 2 * hidden), "hidden_norm.weight": (hidden,), "norm.weight": (hidden,)}
+    for index in range(3):
+        shapes |= under(f"layers.{index}", layer)
+    config |= {"architectures": ["DFlashDraftModel"], "block_size": 4, "num_target_layers": 4}
+    config["dflash_config"] = {"mask_token_id": 3, "target_layer_ids": [0, 2]}
+    return write(new_folder("dflash"), config, random_tensors(shapes))
+
+
 def lora(folder, targets=PROJECTIONS, rank=8, seed=0):
     """A PEFT adapter for the language model's matrices whose last names are among `targets`."""
     return _lora(folder, tuple(targets), rank, seed)[0]

@@ -132,6 +132,16 @@ FAMILIES = {
         mamba_d_state=16,
         mamba_chunk_size=16,
     ),
+    "gemma3n": dict(
+        HEADS,
+        **WINDOWS,
+        model_type="gemma3n_text",
+        activation_sparsity_pattern=[0.95, 0.5, 0.0, 0.0],
+        num_kv_shared_layers=2,
+        vocab_size_per_layer_input=443,
+        hidden_size_per_layer_input=16,
+        laurel_rank=64,
+    ),
     "gemma4": GEMMA4,
     "gemma4_moe": dict(
         GEMMA4, enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=512

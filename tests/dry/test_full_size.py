@@ -45,10 +45,10 @@ def test_yi_34b_awq(dry):
 @pytest.mark.parametrize(
     ("tp", "slower"), [(3, False), (4, True), (5, False), (6, False), (7, True), (8, True)]
 )
-def test_qwen3_30b_awq_keeps_marlin_while_each_rank_gets_a_group(dry, tp, slower):
+def test_qwen3_30b_awq_keeps_marlin_while_each_rank_gets_a_group(launcher, tp, slower):
     """At 4 and 8 stock vLLM starts, by halving the groups, and is left alone."""
     config = sizes.QWEN3_30B_AWQ | {"num_hidden_layers": 7}
-    rank = build.build(dry, sizes.saved(config), tp, **OPTIONS)
+    rank = build.build(launcher("3090"), sizes.saved(config), tp, **OPTIONS)
     assert any("Marlin" not in kernel for kernel in rank.kernels["moe"]) == slower
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import eagle, quantised, tiny, with_mtp
+from tests.checkpoints import dflash, eagle, quantised, tiny, with_mtp
 
 BY_CHANCE = {
     "num_speculative_tokens": 2,
@@ -33,6 +33,27 @@ def test_a_hybrid_whose_spare_rank_sits_out(exact, one_rank):
 @pytest.mark.parametrize(("method", "version"), [("eagle", 1), ("eagle3", 3)])
 def test_eagle(exact, one_rank, method, version):
     check(exact, one_rank, tiny("llama"), method=method, model=eagle(version))
+
+
+def test_a_draft_that_is_told_to_take_one_rank_is_still_built_on_all(exact, one_rank):
+    check(exact, one_rank, tiny("llama"), method="eagle3", model=eagle(3), draft_tensor_parallel_size=1)
+
+
+def test_a_pipelines_last_stage_builds_its_own_embedding_for_the_draft(exact):
+    draft = {"method": "eagle3", "model": eagle(3), "num_speculative_tokens": 2}
+    exact(tiny("llama"), 3, "sim-h100", pipeline_parallel_size=2, speculative_config=draft)
+
+
+def test_a_drafts_experts_are_split_over_data_parallel_ranks_too(exact):
+    options = {"data_parallel_size": 3, "distributed_executor_backend": "external_launcher"}
+    draft = {"method": "mtp", "num_speculative_tokens": 1}
+    exact(with_mtp(tiny("glm4_moe", num_hidden_layers=2)), 1, speculative_config=draft, **options)
+
+
+def test_dflash_keeps_the_same_heads_in_each_layer(exact, one_rank):
+    draft = BY_CHANCE | {"method": "dflash", "model": dflash()}
+    whole, _ = exact(tiny("qwen3"), 3, "sim-h100", speculative_config=draft)
+    assert whole.tokens != one_rank(tiny("qwen3")).tokens
 
 
 def test_a_separate_model_has_its_own_layout(exact, one_rank):

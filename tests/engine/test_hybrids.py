@@ -3,10 +3,10 @@
 import pytest
 
 from tests.checkpoints import image_prompt, tiny
+from tests.sweeps.families import TOWERS
 
 HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybrid"]
 HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv"]
-TOWERS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "llama4_vl", "internvl"]
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

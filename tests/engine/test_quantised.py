@@ -3,10 +3,10 @@
 import pytest
 
 from tests.checkpoints import FORMATS, files, quantised, tiny
+from tests.sweeps.families import WIDE_HEADS
 from vllm_tppad.nogpu import engine
 
 SMALL = {"num_hidden_layers": 2}
-WIDE_HEADS = SMALL | {"hidden_size": 512, "num_attention_heads": 4}  # of 128, each with a block of its own
 
 
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"mxfp4"}))

@@ -12,11 +12,8 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
 )
-for takes_vllms_flags in (plan.plan, check.check):
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
-        takes_vllms_flags
-    )
-app.command()(verify.verify)
+for command in (plan.plan, check.check, verify.verify):  # each passes the flags that it does not know to vLLM
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -25,7 +25,7 @@ class Deployment:
 
     split: Split
     ranks: list[int]  # between them, these have every shape
-    layout: str | None
+    layouts: list[str]  # the start-up lines of the model and its draft
     kv_bytes: int | None  # if the flags fix it
 
 
@@ -73,7 +73,10 @@ def check(
             (plan,) = dry.run(lambda: _plan(configure(), ranks, gpu), 1)
 
     print(f"{name} will start at {deployment.split} on {gpu.name}.")
-    print(deployment.layout or "Stock vLLM splits it evenly, so the plugin lays nothing out.")
+    changes = [*deployment.layouts, *dict.fromkeys(change for rank in ranks for change in rank.corrections)]
+    if changes and not deployment.layouts:
+        print("It splits evenly, but it needs vllm-tppad:")
+    print("\n".join(changes) or "Stock vLLM splits it evenly, so the plugin lays nothing out.")
     rows = ((r.rank, size(r.weight_bytes), size(r.host_bytes) if r.host_bytes else "-") for r in ranks)
     common.print_table(("Rank", "Weights", "On the host"), rows)
     for kind in ranks[0].kernels | ranks[-1].kernels:
@@ -123,6 +126,8 @@ def _plan(config: "VllmConfig", ranks: Sequence["Rank"], gpu: gpus.Gpu) -> "Plan
 
 
 def _survey(config: "VllmConfig") -> Deployment:
+    from vllm_tppad.patches.stamp import layouts_of
+
     parallel = config.parallel_config
     layout = common.layout_of(config.model_config)
     stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)
@@ -134,6 +139,6 @@ def _survey(config: "VllmConfig") -> Deployment:
             parallel.enable_expert_parallel,
         ),
         ranks=[first + rank for first in stages for rank in (layout.distinct_ranks() if layout else [0])],
-        layout=layout.summary() if layout else None,
+        layouts=[each.summary() for _, each in layouts_of(config)],
         kv_bytes=config.cache_config.kv_cache_memory_bytes,
     )

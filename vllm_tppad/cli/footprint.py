@@ -1,8 +1,8 @@
 """How much memory a run of `verify` will take, found before any weight is fetched."""
 
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from vllm_tppad.cli import common
 from vllm_tppad.cli.common import Failure, size
@@ -19,17 +19,20 @@ class Footprint:
     layout: str | None
     weights: int
     host_memory: int  # available
+    workers: int = 1  # of one replica, at the size to verify
+    replicas: int = 1
+    given_kv_bytes: int | None = None
 
     @property
     def kv_bytes(self) -> int:
         """For each rank: enough for the short prompts of `verify`."""
-        return max(256 << 20, self.weights // 40)
+        return self.given_kv_bytes or max(256 << 20, self.weights // 40)
 
     def require_host(self, ranks: int) -> None:
-        needed = self.weights * _LOADING + ranks * (_PROCESS + self.kv_bytes)
+        needed = self.replicas * self.weights * _LOADING + ranks * (_PROCESS + self.kv_bytes)
         if needed > self.host_memory:
             raise Failure(
-                f"Too large for this machine: {ranks} CPU ranks in {self.dtype} need about {size(needed)}, "
+                f"Too large for this machine: {ranks} ranks in {self.dtype} need about {size(needed)}, "
                 f"and {size(self.host_memory)} is free. Try --layers 2, --dtype bfloat16 or fewer ranks."
             )
 
@@ -42,7 +45,7 @@ class Footprint:
             )
 
 
-def measure(folder: Path, tp: int, options: dict[str, Any]) -> Footprint:
+def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
     """In a launcher's process: check the config at `tp`, and build the whole model on the meta device."""
     import torch
     from vllm.config import set_current_vllm_config
@@ -53,11 +56,14 @@ def measure(folder: Path, tp: int, options: dict[str, Any]) -> Footprint:
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     from vllm_tppad.nogpu.dry.build import cap_memory, configure
+    from vllm_tppad.nogpu.engine import unsplit
 
-    layout = common.layout_of(configure(folder, tp, **options).model_config)
-    config = configure(folder, 1, **options)
+    options = pickle.loads(pickled)
+    split = configure(folder, tp, **options)
+    layout = common.layout_of(split.model_config)
+    config = configure(folder, 1, **unsplit(options))
     dtype = config.model_config.dtype
-    if on_cpu := current_platform.is_cpu():  # CUDA reserves far more address space than it uses
+    if current_platform.device_type == "cpu":  # CUDA reserves far more address space than it uses
         cap_memory()
     with set_current_vllm_config(config):
         init_worker_distributed_environment(config, rank=0, local_rank=0, backend="gloo")
@@ -67,6 +73,9 @@ def measure(folder: Path, tp: int, options: dict[str, Any]) -> Footprint:
     return Footprint(
         dtype=str(dtype).removeprefix("torch."),
         layout=layout.summary() if layout else None,
-        weights=sum(p.nbytes for p in parameters) + dequantised * on_cpu,
+        weights=sum(p.nbytes for p in parameters) + dequantised * current_platform.is_cpu(),
+        workers=split.parallel_config.world_size,
+        replicas=options.get("data_parallel_size", 1),
+        given_kv_bytes=options.get("kv_cache_memory_bytes"),
         host_memory=get_available_memory(),
     )

@@ -20,7 +20,7 @@ from vllm_tppad.nogpu.dry import build, shortcuts, worker
 from vllm_tppad.nogpu.dry.executor import Replay
 from vllm_tppad.patches.config import describe
 from vllm_tppad.patches.shown import shown
-from vllm_tppad.patches.stamp import layout_of
+from vllm_tppad.patches.stamp import layout_of, layouts_of
 from vllm_tppad.plan.capacity import Capacity
 from vllm_tppad.plan.splits import Split, candidates
 from vllm_tppad.plan.survey import Built, CacheGroup, Stage, Survey
@@ -150,7 +150,7 @@ def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:
     groups = (group for group in executor.plan.global_kv_cache_groups if not group.host_resident)
     return Built(
         split=split,
-        plugin=layout_of(config.model_config) is not None,
+        plugin=bool(layouts_of(config)) or any(rank.built.corrections for rank in ranks),
         stages=tuple(
             Stage(rank.weight_bytes, rank.host_bytes, stage.bytes_per_block, dense, experts)
             for (rank, dense, experts, _), stage in zip(ranks, executor.plan.pipeline_stages, strict=True)

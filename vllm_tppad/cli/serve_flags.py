@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 def parse(flags: list[str]) -> bytes:
     """From the model and its flags: the engine's arguments, pickled so that a caller needs no vLLM."""
     import cloudpickle
+
+    arguments = _parse(flags, {})
+    arguments.skip_tokenizer_init = True
+    return cloudpickle.dumps(arguments)
+
+
+def _parse(flags: list[str], defaults: dict[str, Any]) -> "AsyncEngineArgs":
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -19,14 +26,28 @@ def parse(flags: list[str]) -> bytes:
         def error(self, message: str) -> NoReturn:
             raise argparse.ArgumentError(None, f"vllm serve: {message}")
 
+    def parsed_by(parser: argparse.ArgumentParser, flags: list[str]) -> argparse.Namespace:
+        parser.set_defaults(**defaults)
+        return parser.parse_args(flags)
+
     try:
-        parsed = AsyncEngineArgs.add_cli_args(Parser()).parse_args(flags[1:])
+        parsed = parsed_by(AsyncEngineArgs.add_cli_args(Parser()), flags[1:])
     except argparse.ArgumentError:  # perhaps a flag of the API server, which takes a second to import
         from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 
-        validate_parsed_serve_args(parsed := make_arg_parser(Parser()).parse_args(flags))
-    parsed.model, parsed.skip_tokenizer_init = flags[0], True
-    return cloudpickle.dumps(AsyncEngineArgs.from_cli_args(parsed))
+        validate_parsed_serve_args(parsed := parsed_by(make_arg_parser(Parser()), flags))
+    parsed.model = flags[0]
+    return AsyncEngineArgs.from_cli_args(parsed)
+
+
+def engine_options(model: str, flags: list[str], defaults: dict[str, Any]) -> bytes:
+    """For `vllm.LLM`: these defaults, and what the flags change. Pickled, as above."""
+    import cloudpickle
+
+    given, plain = (vars(_parse([model, *each], defaults)) for each in (flags, []))
+    return cloudpickle.dumps(
+        defaults | {name: value for name, value in given.items() if value != plain[name]}
+    )
 
 
 def load(arguments: bytes) -> "AsyncEngineArgs":

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from vllm_tppad import nogpu
-from vllm_tppad.cli import common, footprint, models
+from vllm_tppad import gpus, nogpu
+from vllm_tppad.cli import common, footprint, models, serve_flags
 from vllm_tppad.cli.checkpoint import Checkpoint
 from vllm_tppad.cli.common import Failure, size
 
@@ -22,6 +22,7 @@ PASSAGE = (
 
 
 def verify(
+    context: typer.Context,
     name: common.ModelName,
     tp: Annotated[int, common.TP],
     against_tp: Annotated[
@@ -32,12 +33,15 @@ def verify(
     ] = None,
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
-        typer.Option(case_sensitive=False, help="By default float32 on CPU ranks, the model's own on GPUs."),
+        typer.Option(case_sensitive=False, help="By default the model's own on GPUs, else float32."),
     ] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="By default 1e-4 in float32, else twice the rounding noise.")
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use CPU ranks even if there are enough GPUs.")] = False,
+    simulate: Annotated[
+        str | None, typer.Option(metavar="GPU", help="Run vLLM's code for this GPU, on the host.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
@@ -46,40 +50,46 @@ def verify(
 ) -> None:
     """Run a model at TP N and at one rank, and compare the outputs.
 
-    It runs on GPUs if there are enough, else on CPU ranks. Exits with 0 if the outputs match,
-    1 if they do not, and 2 if they could not be compared.
+    It runs on GPUs if there are enough, else on CPU ranks. Any other flags are those of `vllm serve`.
+    Exits with 0 if the outputs match, 1 if they do not, and 2 if they could not be compared.
     """
     from vllm_tppad.cli import compare
     from vllm_tppad.nogpu import engine
 
-    if tp == against_tp:
+    if tp == against_tp and not context.args:
         raise Failure(f"-tp and --against-tp are both {tp}, which leaves nothing to compare.")
-    sizes, found = (against_tp, tp), [] if cpu else common.local_gpus()
-    on_gpus = len(found) >= max(sizes)
-    options: dict[str, Any] = {
-        **engine.DEFAULTS,
-        "dtype": dtype or ("auto" if on_gpus else "float32"),
-        "block_size": None if on_gpus else engine.DEFAULTS["block_size"],
-        "trust_remote_code": trust_remote_code,
-        "language_model_only": True,
-    }
+    found = common.local_gpus()
+    platform, where = _choose_platform(cpu, simulate, max(tp, against_tp), found)
     with (
         models.resolve(name, revision) as model,
-        common.launch(None if on_gpus else nogpu.CPU, verbose) as launcher,
+        common.launch(platform, verbose) as launcher,
         tempfile.TemporaryDirectory() as folder,
     ):
         checkpoint = Checkpoint(model, layers, Path(folder))
+        defaults: dict[str, Any] = {
+            **engine.DEFAULTS,
+            **checkpoint.options,
+            "dtype": dtype or ("float32" if platform else "auto"),
+            "block_size": engine.DEFAULTS["block_size"] if platform == nogpu.CPU else None,
+            "kv_cache_memory_bytes": None,
+            "trust_remote_code": trust_remote_code,
+            "language_model_only": True,
+            "skip_tokenizer_init": not checkpoint.has_tokenizer,
+        }
         with common.progress() as step:
             step("Importing vLLM and sizing the model")
+            (options,) = launcher.run(serve_flags.engine_options, 1, folder, context.args, defaults)
             (needs,) = launcher.run(footprint.measure, 1, checkpoint.folder, tp, options)
-        if on_gpus:
-            needs.require_gpus(min(sizes), found[0][1])
+        ranks = needs.workers * needs.replicas
+        if platform:
+            needs.require_host(max(ranks, against_tp))
+        elif ranks > len(found):
+            raise Failure(
+                f"These flags need {ranks} GPUs, and there are {len(found)}. Pass --simulate or --cpu."
+            )
         else:
-            needs.require_host(max(sizes))
+            needs.require_gpus(min(tp, against_tp), found[0][1])
         checkpoint.fetch_weights()
-        where = (
-            f"{found[0][0]} GPUs" if on_gpus else "CPU ranks" + ("" if cpu else f" (GPUs here: {len(found)})")
-        )
         print(
             f"Running {f'the first {layers} layers of ' if layers else ''}{name} in {needs.dtype} on {where}."
         )
@@ -88,34 +98,46 @@ def verify(
             flush=True,
         )
         prompts = (QUESTION, PASSAGE) if checkpoint.has_tokenizer else engine.PROMPTS
-        options |= checkpoint.options
-        options |= {
-            "kv_cache_memory_bytes": needs.kv_bytes,
-            "skip_tokenizer_init": not checkpoint.has_tokenizer,
-        }
-        runs = {}
         with common.progress() as step:
-            for ranks in sizes:
-                step(f"Running TP {ranks}")
-                noisy = ranks == against_tp and needs.dtype != "float32"
-                (runs[ranks],) = launcher.run(
-                    compare.run, 1, folder, prompts, options | {"tensor_parallel_size": ranks}, noisy
-                )
+            step(f"Running TP {against_tp}")
+            (reference,) = launcher.run(compare.run, 1, folder, prompts, options, needs, against_tp, True)
+            step(f"Running TP {tp}")
+            # An engine without a server has data parallelism only as one process for each rank.
+            processes = ranks if needs.replicas > 1 else 1
+            split, *_ = launcher.run(compare.run, processes, folder, prompts, options, needs, tp, False)
 
-    results = {ranks: run.result for ranks, run in runs.items()}
+    for change in split.corrections:
+        print(change)
+    results = (against_tp, reference.result), (tp, split.result)
     print(f"\nPrompt: {prompts[0]!r}")
-    for ranks, result in results.items():
+    for ranks, result in results:
         print(f"  TP {ranks}: {result.texts[0] or result.tokens[0]!r}")
     common.print_table(
         ("TP", "Rank", "Weights", f"KV tokens in {size(needs.kv_bytes)}"),
         (
             (ranks, rank, size(weights), f"{result.kv_tokens:,}")
-            for ranks, result in results.items()
+            for ranks, result in results
             for rank, weights in enumerate(result.weight_bytes)
         ),
     )
-    matches, evidence = compare.judge(runs[against_tp], runs[tp], tolerance)
+    matches, evidence = compare.judge(reference, split, tolerance)
     print(evidence, flush=True)
     if not matches:
         raise Failure(f"Mismatch: TP {tp} does not compute what TP {against_tp} does.", code=1)
     print(f"TP {tp} matches TP {against_tp}.")
+
+
+def _choose_platform(
+    cpu: bool, simulate: str | None, ranks: int, found: list[tuple[str, int | None]]
+) -> tuple[str | None, str]:
+    """The launcher's platform, which is None for real GPUs, and how to say it."""
+    if cpu and simulate is not None:
+        raise Failure("--cpu and --simulate are two ways to run without GPUs. Choose one.")
+    if simulate is not None:
+        gpu = gpus.find(simulate)
+        return nogpu.SIMULATED + gpu.name, f"simulated {gpu.name} GPUs"
+    if cpu:
+        return nogpu.CPU, "CPU ranks"
+    if len(found) < ranks:
+        return nogpu.CPU, f"CPU ranks (GPUs here: {len(found)})"
+    return None, f"{found[0][0]} GPUs"

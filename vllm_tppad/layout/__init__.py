@@ -1,5 +1,6 @@
 """Layout arithmetic and the family tables. Nothing here imports vLLM or torch."""
 
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from vllm_tppad.layout.formats import Format
 from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.model import Axis, Kind, Model
 
-VERSION = 1  # raise it with any change to who holds what: ranks compare it, and it keys compiled graphs
+VERSION = 2  # raise it with any change to who holds what: ranks compare it, and it keys compiled graphs
 CUSTOM_ALL_REDUCE = (1, 2, 4, 6, 8)  # the sizes for which vLLM has a faster all-reduce than NCCL's
 LARGEST_SUGGESTION = 128
 
@@ -39,10 +40,18 @@ class Layout:
         splits = (axis.split for axis in self.uneven([kind]))
         return [split.spans(self.tp, 0) for split in splits if isinstance(split, Heads)]
 
-    def experts(self, width: int, refinable: bool = True) -> Columns:
+    def head_counts(self) -> list[int]:
+        """The numbers of query heads that ranks have in uneven attention layers, in ascending order."""
+        return sorted({spans.query.built for by_rank in self.head_spans("attention") for spans in by_rank})
+
+    def checksum(self) -> str:
+        """Of all that decides who holds what."""
+        return f"{zlib.crc32(repr((VERSION, self)).encode()):08x}"
+
+    def experts(self, width: int) -> Columns:
         """An expert's columns. Data-parallel ranks exchange scales, so theirs keep whole blocks."""
         format: Format = self.model.format("experts")
-        return Columns(width, format, refinable and self.dp == 1)
+        return Columns(width, format, refinable=self.dp == 1)
 
     def widths(self, axis: Axis, turn: int) -> list[int]:
         """How wide each rank is built, in query heads or columns, in the `turn`-th layer with this axis."""
@@ -74,6 +83,10 @@ class Layout:
         if self.shapes_differ():
             sentences.append("The wider pieces rotate from layer to layer, so that memory stays even.")
         sentences += (self._expert_advice(axis) for axis in self._rotating() if axis.kind == "experts")
+        if self.model.sparse and self.uneven(["attention"]):
+            sentences.append(
+                "Sparse attention cannot share out a prompt's tokens, so long prefills are slower."
+            )
         if self.tp not in CUSTOM_ALL_REDUCE:
             sentences.append(
                 f"At TP {self.tp} vLLM has only NCCL's all-reduce, which is slower at small batches."
@@ -126,8 +139,12 @@ class Layout:
         assert isinstance(columns, Columns)
         if kernel := columns.slower_kernel(ranks):
             return f"Narrow experts run on the slower {kernel} kernel; --enable-expert-parallel avoids that."
-        if sum(self.widths(axis, 0)) > TOLERANCE * columns.total:
-            return (
-                "The experts are too narrow to fill every rank; --enable-expert-parallel avoids their zeros."
-            )
-        return ""
+        if (memory := sum(self.widths(axis, 0)) / columns.total) <= TOLERANCE:
+            return ""
+        advice = (
+            f"The experts are too narrow to fill every rank, and take {memory:.2f}x their memory; "
+            "--enable-expert-parallel avoids their zeros"
+        )
+        if self.dp == 1 and columns.format.refined_after:
+            return f"{advice}, and {columns.format.refined_after} allows narrower pieces."
+        return f"{advice}."

@@ -22,6 +22,8 @@ class Columns:
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these columns correctly."""
         each, extra = divmod(self.total, ranks)
+        if self.format.stock_pads and self.total % self.format.block == 0:
+            return not extra
         return ranks == 1 or (not extra and each % self._smallest_block == 0)
 
     def unit(self, ranks: int) -> int:
@@ -30,7 +32,7 @@ class Columns:
             units = [math.gcd(unit, self.total) for unit in _PLAIN_UNITS if unit >= self.format.least]
             widest = {unit: deal(self.total, unit, ranks)[0].built for unit in units}
             return next((u for u in units if widest[u] * ranks <= TOLERANCE * self.total), units[-1])
-        unit, finest = self.format.tile, math.lcm(self._smallest_block, 16)
+        unit, finest = self.format.tile, math.lcm(self._smallest_block, self.format.least, 16)
         while unit % (2 * finest) == 0 and _built(self.total, unit, ranks) > TOLERANCE * self.total:
             unit //= 2
         return unit
@@ -48,7 +50,7 @@ class Columns:
     def _smallest_block(self) -> int:
         if self.refinable and self.format.refined_by and self.total % self.format.block == 0:
             return math.gcd(self.format.block, SMALLEST_REFINED_BLOCK)
-        return self.format.block
+        return math.lcm(self.format.block, self.format.multiple)
 
 
 @functools.cache

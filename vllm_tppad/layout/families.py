@@ -176,6 +176,9 @@ SHARED_EXPERT_WIDTH = (
     "shared_expert_intermediate_size",
     "shared_intermediate_size",
 )
+ACTIVATION = ("mlp_hidden_act", "hidden_act")
+UNGATED = ("relu2",)  # its values
+INDEXER = ("index_topk", "dsa_config")
 VOCABULARIES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), "a vocabulary"),
     "draft_vocab_size": "a draft vocabulary",
@@ -184,6 +187,9 @@ VOCABULARIES = {
 
 # Model types whose own loader rounds each rank's expert columns up to whole blocks.
 OWN_EXPERT_LOADER = frozenset({"gpt_oss"})
+
+# Beginnings of model types whose checkpoints and loaders give each head its own blocks of scales.
+OWN_QKV_LOADER = ("mimo_v2",)
 
 # Model types that pad a block-quantised shared expert to whole blocks themselves.
 PADDED_SHARED_EXPERT = ("deepseek_v4", "deepseek_v41", "deepseek_v41_text")

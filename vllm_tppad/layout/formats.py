@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 SMALLEST_REFINED_BLOCK = 32  # vLLM repeats an expert's scales over smaller blocks, down to this
+TRITON_FP8 = "Triton FP8"
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,10 @@ class Format:
     columns: int = 1
     tile: int | None = None  # the multiple that the fast kernels want; None if unquantised
     refined_by: str | None = None  # the slower kernel that takes experts cut inside a block, if any
-    least: int = 8  # the smallest unquantised unit: a GEMM off multiples of 8 loses its tensor cores
+    refined_after: str | None = None  # if an option rules that kernel out, what the user can do
+    least: int = 8  # the smallest unit that we deal: a GEMM off multiples of 8 loses its tensor cores
+    multiple: int = 1  # of which the kernel needs a rank's width to be
+    stock_pads: bool = False  # stock vLLM deals out whole blocks itself, and fills up with zeros
 
     @property
     def block(self) -> int:
@@ -35,7 +39,7 @@ _FP8, _NVFP4, _MXFP4, _MXFP8 = Format(1, 1, 128), Format(1, 16, 128), Format(1, 
 METHODS = {
     **dict.fromkeys(("awq", "auto_awq", "awq_marlin", "moe_wna16"), _INT4),
     **dict.fromkeys(("gptq", "auto_gptq", "gptq_marlin"), _INT4),
-    **dict.fromkeys(("fp8", "deepseek_v4_fp8"), replace(_FP8, refined_by="Triton FP8")),
+    **dict.fromkeys(("fp8", "deepseek_v4_fp8"), replace(_FP8, refined_by=TRITON_FP8)),
     **dict.fromkeys(("compressed-tensors", "fbgemm_fp8", "experts_int8"), _FP8),
     **dict.fromkeys(("modelopt", "modelopt_mixed", "modelopt_int8"), _FP8),
     **dict.fromkeys(("fp8_per_tensor", "fp8_per_channel", "int8_per_channel_weight_only"), _FP8),
@@ -55,13 +59,16 @@ class Quantisation:
     linears: Format = PLAIN
     experts: Format = PLAIN_EXPERTS
     ignored: tuple[str, ...] = ()
+    nvfp4_activations: bool = False  # of the experts; without them they run on Marlin
 
     @classmethod
     def read(cls, method: str | None, config: Mapping[str, Any] | None, fp4_experts: bool) -> "Quantisation":
         """From vLLM's name for the method and the checkpoint's `quantization_config`."""
         if method is None:
             return cls()
-        linears, ignored = METHODS.get(method, _FP8), []
+        if method not in METHODS:  # its config may mean anything, so only plain division is judged
+            return cls(method)
+        linears, ignored = METHODS[method], []
         for key, value in _entries(config or {}):
             if key in ("weight_block_size", "block_structure") and value:
                 linears = _coarsened(linears, *value)
@@ -71,7 +78,8 @@ class Quantisation:
                 ignored += value
         if linears.rows == linears.columns == 32:  # runs as MXFP8
             linears = replace(linears, tile=_MXFP8.tile)
-        return cls(method, linears, _MXFP4 if fp4_experts else linears, tuple(ignored))
+        experts = _MXFP4 if fp4_experts else linears
+        return cls(method, linears, experts, tuple(ignored), _nvfp4_activations(config or {}))
 
     @property
     def known(self) -> bool:
@@ -87,6 +95,17 @@ class Quantisation:
 def _coarsened(format: Format, rows: int, columns: int) -> Format:
     rows, columns = math.lcm(format.rows, rows), math.lcm(format.columns, columns)
     return replace(format, rows=rows, columns=columns, tile=math.lcm(format.tile or 1, rows, columns))
+
+
+def _nvfp4_activations(config: Mapping[str, Any]) -> bool:
+    """ModelOpt names an algorithm, for the model or for each module. compressed-tensors describes groups."""
+    config = config.get("quantization") or config
+    if modules := config.get("quantized_layers"):
+        return any(each.get("quant_algo") == "NVFP4" for name, each in modules.items() if ".experts" in name)
+    if algorithm := config.get("quant_algo"):
+        return algorithm == "NVFP4"
+    inputs = (group.get("input_activations") or {} for group in (config.get("config_groups") or {}).values())
+    return any((each.get("num_bits"), each.get("group_size")) == (4, 16) for each in inputs)
 
 
 def _entries(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.families import Block, Lookup, Names
 from vllm_tppad.layout.formats import PLAIN, Format, Quantisation
 from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.kernels import Kernels
 
 VOCABULARY_MULTIPLE = 64  # vLLM pads every vocabulary to this
 
@@ -30,6 +31,7 @@ class Model:
     layers: int
     quantisation: Quantisation
     formats: Mapping[Kind, Format]
+    sparse: bool = False  # its MLA reads the tokens that an indexer picks
 
     def format(self, kind: Kind) -> Format:
         return self.formats.get(kind, self.quantisation.linears)
@@ -53,6 +55,7 @@ def read(
     attention: Iterable[tuple[int, int, int]],
     quantisation: Quantisation,
     vision: Mapping[str, Any] | None = None,
+    kernels: Kernels = Kernels(),  # noqa: B008  # it is frozen
 ) -> Model:
     """`config` is the text model's; `attention` has each kind of layer's heads, KV heads and head size."""
     get = lookup_in({**config, **families.IMPLIED.get(config.get("model_type", ""), {})})
@@ -66,9 +69,11 @@ def read(
         "attention": format_of("self_attn.o_proj", range(layers)),
         "mlp": format_of("mlp.down_proj", range(dense)),
         "shared": format_of("mlp.shared_experts.down_proj", moe),
-        "experts": quantisation.experts,
+        "experts": kernels.experts(quantisation, gated=get(families.ACTIVATION) not in families.UNGATED),
         "vision": PLAIN if any("vis" in name for name in quantisation.ignored) else quantisation.linears,
     }
+    if config.get("model_type", "").startswith(families.OWN_QKV_LOADER):
+        formats["attention"] = PLAIN
     own_loader = config.get("model_type") in families.OWN_EXPERT_LOADER
     axes = [
         *_attention(config, attention, formats["attention"]),
@@ -81,7 +86,8 @@ def read(
         *_tower(vision or {}),
         *(_vocabulary(name, size) for key, name in families.VOCABULARIES.items() if (size := get((key,)))),
     ]
-    return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats)
+    sparse = attention_block(get) is families.MLA and bool(get(families.INDEXER))
+    return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats, sparse)
 
 
 def attention_block(get: Lookup) -> Block:

@@ -30,6 +30,16 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 64 << 20,
 }
 
+_SPLITTING = (
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "prefill_context_parallel_size",
+    "enable_expert_parallel",
+    "enable_eplb",
+    "distributed_executor_backend",
+)
+
 _started: list["LLM"] = []  # kept until the launcher kills the process, which is quicker than a shutdown
 
 
@@ -70,6 +80,11 @@ def run(
 
     external = options.get("distributed_executor_backend") == "external_launcher"
     return launcher.run(session, tp * options.get("data_parallel_size", 1) if external else 1, env=env)[0]
+
+
+def unsplit(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options that spread a model over ranks: those of the run to compare with."""
+    return {name: value for name, value in options.items() if name not in _SPLITTING}
 
 
 def start(model: str | os.PathLike[str], **options: Any) -> "LLM":

@@ -18,14 +18,15 @@ _CORE = (
     "block_size",
     "peers",
 )
-_OCCASIONAL = ("transformers_backend", "lora", "norms", "quirks")
+_OCCASIONAL = ("transformers_backend", "lora", "norms", "quirks", "sparse_mla", "drafts")
 
 
 def register() -> None:
     """Hook vLLM's configuration. Everything else is wrapped only once a model turns out to need it."""
-    from vllm_tppad import wide_ep
+    from vllm_tppad import corrections, wide_ep
 
     _seams("entry").install_on_import()
+    corrections.seams().install_on_import()
     wide_ep.register()
 
 
@@ -39,6 +40,9 @@ def activate() -> None:
 
 def require() -> None:
     """An uneven model is about to be built: raise if a seam that it needs has moved."""
+    from vllm_tppad import corrections
+
+    corrections.seams().install_imported()
     for name in _CORE:
         _seams(name).install()
     for name in _OCCASIONAL:

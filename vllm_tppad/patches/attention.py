@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from vllm_tppad.layout.families import HIDDEN, KV, Block, Names, Q
+from vllm_tppad.layout.families import BLOCKS, HIDDEN, KV, Block, Names, Q
 from vllm_tppad.layout.formats import PLAIN
 from vllm_tppad.layout.model import Kind
 from vllm_tppad.layout.spans import Span
@@ -55,6 +55,17 @@ def names_in(function: Callable[..., Any]) -> tuple[str, ...]:
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
+def _knows_its_rank(cls: type) -> bool:
+    """Whether any method asks for the rank, or gathers from the others. Both assume equal heads."""
+    unread = (base for base in cls.__mro__ if base.__name__ not in BLOCKS)
+    methods = (each for base in unread for each in vars(base).values() if inspect.isfunction(each))
+    return any(
+        re.search("parallel_rank|tp_rank|rank_in_group|all_gather|all_to_all", name)
+        for method in methods
+        for name in names_in(method)
+    )
+
+
 def in_tower(prefix: str) -> bool:
     return re.search("visual|vision", prefix) is not None
 
@@ -68,7 +79,9 @@ def open_scope(build: Build, block: Block, sizes: Sizes, prefix: str, resized: b
     types = sizes(("layer_types",)) or ()
     key = kind, heads, types[index] if index < len(types) else None
     shared = sizes(("num_kv_shared_layers",))
-    if shared and index >= sizes(("num_hidden_layers",)) - shared:  # reads the last cache of its kind
+    if not build.heads_rotate:
+        turn = 0
+    elif shared and index >= sizes(("num_hidden_layers",)) - shared:  # reads the last cache of its kind
         turn = build.turns[key] - 1
     else:
         turn = build.next_turn(key)
@@ -99,7 +112,7 @@ def construct(block: Block, original: Callable[..., None], self: Any, *args: Any
         return original(self, *args, **kwargs)
     prefix = call.arguments.get("prefix") or type(self).__name__
     scope = open_scope(build, block, sizes, prefix, resized=True)
-    if not (scope.even or block.audited) and "get_tensor_model_parallel_rank" in names:
+    if not (scope.even or block.audited) and _knows_its_rank(type(self)):
         raise build.refuse(f"{type(self).__name__} works out for itself which heads a rank has")
     if block.slopes:
         scope.slopes = getattr(sys.modules[original.__module__], block.slopes)(scope.heads.query).tolist()

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_tppad import patches
 from vllm_tppad.layout import families
-from vllm_tppad.patches import attention, sitting_out
+from vllm_tppad.patches import attention, drafts, features, mlp, sitting_out
 from vllm_tppad.patches.scope import Build, building
 from vllm_tppad.patches.seams import Seams, arguments, wrap_once
 from vllm_tppad.patches.shown import shown
@@ -44,7 +44,10 @@ def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: An
 
     if building.get() or not (layout := layout_of(model_config := _config.get())):
         return original(self, *args, **kwargs)
-    build = Build(layout, get_tensor_model_parallel_rank())
+    build = Build(
+        layout, get_tensor_model_parallel_rank(), not drafts.needs_like_layers(type(self), model_config)
+    )
+    features.check_class(layout, type(self))
     token = building.set(build)
     try:
         original(self, *args, **kwargs)
@@ -56,6 +59,9 @@ def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: An
         building.reset(token)
     for prefix, _ in build.open.values():
         raise build.refuse(f"no projection sums the pieces of {prefix}")
+    for cls in dict.fromkeys(type(module) for module in self.modules()):
+        features.check_class(layout, cls)
+    mlp.audit(build, self)
     vllm_config = get_current_vllm_config()
     _check_shared_caches(build, self, vllm_config.compilation_config.static_forward_context)
     # Fast prefill would skip the prompt in a last layer that borrows.

@@ -7,7 +7,9 @@ from fractions import Fraction
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 
+from vllm_tppad.layout.formats import TRITON_FP8
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import tensors
 from vllm_tppad.patches.scope import building
@@ -35,14 +37,16 @@ def resize(original: Callable[..., None], self: Any) -> None:
     pads_itself = self.intermediate_size_per_partition_unpadded not in (None, width / ranks)
     if not build or ranks == 1 or pads_itself or self.intermediate_size_per_partition > 0:  # or is a copy
         return original(self)
-    refinable = self.dp_size == 1 and self.moe_backend in ("auto", "triton")  # no other kernel can
-    columns = build.layout.experts(width, refinable)
+    columns = build.layout.experts(width)
     spans = columns.spans(ranks, build.next_turn(("experts", width)))
     plain_and_even = columns.format.tile is None and columns.even(ranks)
     if not plain_and_even and any(span.built * ranks != width for span in spans):
         self.tppad = spans[self.tp_rank]
         self.intermediate_size = self.tppad.built * ranks
         self.intermediate_size_per_partition_unpadded = None
+        # A rank with whole blocks could take a kernel that routes for itself, and break a near tie otherwise.
+        if columns.slower_kernel(ranks) == TRITON_FP8 and current_platform.is_cuda_alike():
+            self.moe_backend = "triton"
     original(self)
 
 

@@ -1,4 +1,4 @@
-"""Features of vLLM that assume equal shards, and the axes that each cares about."""
+"""Features and classes of vLLM that assume equal shards, and the axes that each cares about."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +18,24 @@ PRESHARDED = (
     "model_share",
     "modelexpress",
 )
+
+# Classes that divide a size by TP in their loaders or their forward pass, and the axes concerned.
+EQUAL_SHARD_CLASSES: dict[str, tuple[Kind, ...]] = {
+    "BailingMoeV3KimiDeltaAttention": HEADS,
+    "FalconH1SSMDecoderLayer": ("recurrent",),
+    "FourierRotaryEmbedding": HEADS,
+    "K2HorizonModel": HEADS,
+    "MiMoV2Attention": HEADS,
+    "MiniCPMMoE": LAYERS,
+    "Moondream3TextMoE": LAYERS,
+    "NomicMoE": LAYERS,
+}
+# Families with kernels and collectives of their own for equal shards. None has been shown exact on others.
+_FAMILIES = """
+    dots3_note ergo flint glm5next hy_v4 hy_v4_flash inkling inkling2 minimax_m3 muse_spark nemotron_shortcut
+    step5
+"""
+EQUAL_SHARD_PACKAGES = tuple(f"vllm.models.{name}." for name in _FAMILIES.split())
 
 
 class Conflict(NamedTuple):
@@ -77,6 +95,14 @@ def check_engine(layout: Layout, vllm_config: Any) -> None:
     for conflict in CONFLICTS:
         if conflict.used(vllm_config):
             _refuse(layout, conflict.cause, conflict.kinds)
+
+
+def check_class(layout: Layout, cls: type) -> None:
+    for base in cls.__mro__:
+        if base.__module__.startswith(EQUAL_SHARD_PACKAGES):
+            _refuse(layout, f"vLLM's own code for {base.__name__} assumes equal shards", None)
+        elif kinds := EQUAL_SHARD_CLASSES.get(base.__name__):
+            _refuse(layout, f"{base.__name__} cuts its tensors into equal shards itself", kinds)
 
 
 def _refuse(layout: Layout, cause: str, kinds: tuple[Kind, ...] | None) -> None:

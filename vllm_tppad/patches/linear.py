@@ -26,6 +26,7 @@ class Cut:
     spans: tuple[Span, ...]
     side: str  # "output_dim" or "input_dim", as its parameters name the dimension
     even: bool = False  # stock vLLM loads it, and we only check the tensors' sizes
+    in_mlp: bool = False  # its spans are an MLP's columns, and not heads
     copies: int = 1  # of its pieces, in a layer that is whole on every rank and is sliced as it runs
     loaded: set[int] = field(default_factory=set)
 
@@ -134,7 +135,7 @@ def _outputs(build: Build, layer: Any, given: Given, sizes: Sequence[int]) -> Cu
         raise build.refuse(f"{prefix} is neither part of an MLP nor of a known kind of attention")
     span = columns.spans(tp, build.turns[columns.total])[build.rank]
     _, span = build.open.setdefault(columns.total, (prefix, span))
-    return Cut((span,) * len(sizes), "output_dim")
+    return Cut((span,) * len(sizes), "output_dim", in_mlp=True)
 
 
 def _along_heads(build: Build, scope: HeadScope, given: Given, sizes: Sequence[int]) -> tuple[Span, ...]:

@@ -1,6 +1,6 @@
-"""RMS norms that span heads on several ranks: OLMo's and MiniMax's q and k norms, and Mamba's gated norm.
+"""Averages that span ranks: OLMo's and MiniMax's q and k norms, Mamba's gated norm and Gemma-3n's GELU.
 
-vLLM's own versions average over equal shards. These add up the squares and divide by the real width.
+vLLM's own versions average over equal shards, or over one. These add up and divide by the real width.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,26 @@ from vllm_tppad.patches.scope import HeadScope
 from vllm_tppad.patches.seams import Seams
 
 seams = Seams()
+
+
+def _sum_over_ranks(x: torch.Tensor) -> torch.Tensor:
+    """FlashInfer's all-reduce takes any matrix, and would read float32 through its 16-bit workspace."""
+    return tensor_model_parallel_all_reduce(x.flatten()).view_as(x)
+
+
+class SparseGeluAcrossRanks(nn.Module):
+    """Columns of zeros add nothing to the sums, and their up projection keeps them zero."""
+
+    def __init__(self, like: Any, width: int) -> None:
+        super().__init__()
+        self.deviations, self.approximate, self.width = like.std_multiplier, like.approximate, width
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = x.float().chunk(2, -1)
+        sums = torch.stack([gate.sum(-1, keepdim=True), gate.square().sum(-1, keepdim=True)])
+        mean, mean_square = _sum_over_ranks(sums) / self.width
+        cutoff = mean + self.deviations * (mean_square - mean.square()).clamp_min(0).sqrt()
+        return (nn.functional.gelu((gate - cutoff).relu(), approximate=self.approximate) * up).to(x.dtype)
 
 
 class NormAcrossRanks(nn.Module):
@@ -40,7 +60,7 @@ class NormAcrossRanks(nn.Module):
 
     def forward(self, x: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
         y = x.float() if gate is None else x.float() * nn.functional.silu(gate.float())
-        means = tensor_model_parallel_all_reduce(y.square().sum(-1, keepdim=True) * self.share)
+        means = _sum_over_ranks(y.square().sum(-1, keepdim=True) * self.share)
         return (y * torch.rsqrt(means[..., self.group, None] + self.eps) * self.weight).to(x.dtype)
 
 

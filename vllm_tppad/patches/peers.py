@@ -4,7 +4,6 @@ With `--nnodes` each node reads the config for itself, so nothing else would not
 """
 
 import itertools
-import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -29,8 +28,8 @@ def compare_versions(original: Callable[..., None], self: Any) -> None:
     if not layouts_of(self.vllm_config) or elastic or distributed.get_backend() == "fake":
         return
     store, key = distributed.distributed_c10d._get_default_store(), f"tppad/{next(_engines)}"
-    layouts = repr([each for _, each in layouts_of(self.vllm_config)])
-    own = f"version {layout.VERSION} ({zlib.crc32(layouts.encode()):08x})"
+    checksums = ", ".join(each.checksum() for _, each in layouts_of(self.vllm_config))
+    own = f"version {layout.VERSION} ({checksums})"
     store.set(f"{key}/{distributed.get_rank()}", own)
     for rank in range(distributed.get_world_size()):
         try:
@@ -43,5 +42,5 @@ def compare_versions(original: Callable[..., None], self: Any) -> None:
         if (theirs := store.get(f"{key}/{rank}").decode()) != own:
             raise Refused(
                 f"Rank {rank}'s vllm-tppad has layout {theirs}, and this one {own}. "
-                "Give every node the same release, model and options."
+                "Give every node the same release, model, options and kind of GPU."
             )

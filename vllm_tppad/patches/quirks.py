@@ -1,4 +1,4 @@
-"""Models that cut or pad their MoE weights themselves, ahead of the layers' loaders."""
+"""Models that cut, pad or multiply their weights themselves, past the layers' own code."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -51,3 +51,10 @@ def unpad_experts(original: Callable[..., Any], **given: Any) -> Any:
     if building.get() and (real := given.get("intermediate_size_unpadded")):
         given.update(intermediate_size=real, intermediate_size_unpadded=None)
     return original(**given)
+
+
+@seams.wrap("vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar:GemmRsAr.can_run", "linear")
+def keep_plain_all_reduce(original: Callable[..., bool], self: Any, linear: Any) -> bool:
+    """Kimi-K3 and DeepSeek-V4.1 fuse a product with its sum if the rank's width suits. Ranks must agree."""
+    cut = getattr(linear, "tppad", None)
+    return (not cut or cut.even) and original(self, linear)

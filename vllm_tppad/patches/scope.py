@@ -59,6 +59,7 @@ class HeadScope:
 class Build:
     layout: Layout
     rank: int
+    heads_rotate: bool = True
     turns: Counter[Hashable] = field(default_factory=Counter)  # how many layers of each kind came before
     inside: HeadScope | None = None  # the native module under construction
     by_prefix: dict[str, HeadScope] = field(default_factory=dict)  # modules of transformers

@@ -105,6 +105,11 @@ def wrap_once(owner: type, name: str, wrapper: Callable[..., Any], *leading: Any
         setattr(owner, name, _wrapped(getattr(owner, name), functools.partial(wrapper, *leading)))
 
 
+def wrap_own(layer: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a method of one object, as `wrapper(original, layer, ...)`. Others of its class pay nothing."""
+    setattr(layer, name, functools.partial(wrapper, getattr(type(layer), name), layer))
+
+
 def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -13,13 +13,14 @@ KEY = "tppad"
 
 
 class Stamp(dict[str, Any]):
-    """JSON to vLLM, which hashes the config into its compile cache's key.
+    """JSON to vLLM, which prints and hashes the config.
 
     Unpickling calls into this package, so a worker without it fails instead of building another model.
     """
 
     def __init__(self, layout: Layout) -> None:
-        super().__init__(version=layouts.VERSION, tp=layout.tp, uneven=[a.name for a in layout.uneven()])
+        uneven = [axis.name for axis in layout.uneven()]
+        super().__init__(version=layouts.VERSION, tp=layout.tp, uneven=uneven)
         self.layout = layout
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stamp":

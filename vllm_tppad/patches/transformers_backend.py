@@ -53,6 +53,9 @@ def settle_heads(original: Callable[..., None], self: Any, prefix: str = "") -> 
         return original(self, prefix)
     scopes = {name: scope for name, scope in build.by_prefix.items() if not scope.even}
     for name, scope in scopes.items():
+        cuts = [vars(layer).get("tppad") for layer in self.get_submodule(name).modules()]
+        if {cut.side for cut in cuts if cut} != {"output_dim", "input_dim"}:
+            raise build.refuse(f"vLLM does not split the projections of {name} by heads")
         if (sinks := getattr(self.get_submodule(name), "sinks", None)) is not None:
             sinks.data = sinks.new_empty(scope.span(families.Q).built)
         build.by_prefix[f"{prefix}.{name}"] = scope  # vLLM's attention layers have the model's prefix too

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from vllm import envs
 from vllm.logger import init_logger
 
+from vllm_tppad.corrections import note
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
 from vllm_tppad.wide_ep import kernels, limits, spares
@@ -49,18 +50,21 @@ def why_unused(args: Any) -> str | None:
 @seams.wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config")
 def create_engine_config(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """The choice goes into the configuration, which every engine and worker is sent."""
-    if (name := requested()) and name != self.all2all_backend:
-        if reason := why_unused(self):
-            logger.warning("%s=%s has no effect: %s.", VARIABLE, name, reason)
-        else:
-            logger.info("Using --all2all-backend %s, from %s.", name, VARIABLE)
-            self.all2all_backend = name
+    typed = os.environ.get(VARIABLE, "").strip()
+    if reason := why_unused(self):  # so not even a wrong value matters
+        if typed not in ("", "auto", self.all2all_backend):
+            logger.warning("%s=%s has no effect: %s.", VARIABLE, typed, reason)
+    elif name := requested():
+        note(f"Using --all2all-backend {name}, from {VARIABLE}.")
+        self.all2all_backend = name
     config = original(self, *args, **kwargs)
 
     # Workers install these on import and only log a seam that has moved, so insist on them here.
     parallel = config.parallel_config
     if config.model_config.get_num_experts() % ep_size(parallel):
         (spares if needs_equal_counts(parallel) else kernels).seams.install()
+        if config.model_config.hf_text_config.model_type == "gpt_oss":
+            note("Each rank loads its own experts of gpt-oss, although the ranks do not divide them.")
     if limits.apply_to(parallel):
         limits.check_config(config)
         limits.seams.install()

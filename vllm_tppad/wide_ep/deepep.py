@@ -36,6 +36,11 @@ def copies(expert: int, experts: int, slots: int) -> range:
     return range(expert, slots, experts)
 
 
+def can_free_nvlink_buffer(ranks: int) -> bool:
+    """`Buffer::destroy` runs a barrier among a node's ranks, which is compiled for 2, 4 and 8."""
+    return min(ranks, NODE_RANKS) in (2, 4, 8)
+
+
 def token_step(ranks: int) -> int:
     """Multiples of this many tokens a rank fill whole row tiles of the masked GEMM."""
     return ROW_TILE // math.gcd(ranks, ROW_TILE)

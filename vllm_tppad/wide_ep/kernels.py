@@ -7,8 +7,7 @@ at `rank x local experts`, which is 85, and apply the wrong weights without any 
 from collections.abc import Callable
 from typing import Any
 
-from vllm.logger import init_logger
-
+from vllm_tppad.corrections import note
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
 
@@ -25,7 +24,6 @@ ASSUME_EQUAL_COUNTS = {
     "_TrtLlmLoRAExpertsBase",
 }
 
-logger = init_logger("vllm.tppad")
 seams = Seams()
 
 
@@ -45,7 +43,7 @@ def is_supported_config(
         f"it takes the wrong experts when {moe_config.ep_size} ranks do not divide "
         f"{moe_config.num_experts} experts (--enable-eplb evens them out)"
     )
-    logger.info_once("Passing over the MoE kernel %s: %s.", cls.__name__, reason)
+    note(f"Passing over the MoE kernel {cls.__name__}: {reason}.")
     return False, reason
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm import envs
-from vllm.logger import init_logger
 
+from vllm_tppad.corrections import note
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
 from vllm_tppad.wide_ep import deepep
@@ -35,7 +35,6 @@ BUFFER_API: dict[str, dict[str, tuple[str, ...]]] = {
 }
 LATENT_WIDTHS = ("moe_latent_size", "routed_expert_hidden_size")  # experts narrower than the model
 
-logger = init_logger("vllm.tppad")
 seams = Seams()
 _our_depth: str | None = None  # so that a second engine does not take our value for the user's
 
@@ -90,10 +89,9 @@ def check_layer(original: Callable[..., None], self: Any) -> None:
     meet(exchange)
     if exchange.backend == deepep.LOW_LATENCY and exchange.capacity != exchange.tokens:
         self.max_num_tokens = exchange.capacity
-        logger.info_once(
-            "DeepEP's buffers hold %d tokens a rank, to fill whole row tiles. A step still has at most %d.",
-            exchange.capacity,
-            exchange.tokens,
+        note(
+            f"DeepEP's buffers hold {exchange.capacity} tokens a rank, to fill whole row tiles. "
+            f"A step still has at most {exchange.tokens}."
         )
 
 
@@ -119,6 +117,17 @@ def check_nodes(original: Callable[..., None], self: Any, *args: Any, **kwargs: 
                 "VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL=1 if NVLink joins the nodes, "
                 f"or pass --all2all-backend {deepep.V2}."
             )
+
+
+@seams.wrap("vllm.distributed.device_communicators.all2all:DeepEPLLAll2AllManager._make_all2all_kwargs")
+def drop_nvlink_buffer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The low-latency kernels never use it, and freeing it takes a barrier that these sizes do not have."""
+    from vllm.platforms import current_platform
+
+    options = original(self, *args, **kwargs)
+    if deepep.can_free_nvlink_buffer(self.world_size) or current_platform.is_rocm():
+        return options
+    return options | {"num_nvl_bytes": 0}
 
 
 def describe(backend: str, dtype: object, **sizes: Any) -> deepep.Exchange:
@@ -148,10 +157,12 @@ def meet(exchange: deepep.Exchange, *other_problems: str) -> None:
     if problems:
         raise Refused("\n- ".join([f"The all-to-all backend {exchange.backend} cannot start:", *problems]))
 
+    if low_latency and not deepep.can_free_nvlink_buffer(exchange.ranks):
+        note(f"DeepEP gets no NVLink buffer, which it could not free on {exchange.ranks} ranks.")
     if low_latency and not users_own:
         if exchange.queue_depth > int(depth or deepep.DEFAULT_QUEUE_DEPTH):
             _our_depth = os.environ[QUEUE_DEPTH] = str(exchange.queue_depth)
-            logger.info("Set %s=%s for %d tokens a rank.", QUEUE_DEPTH, _our_depth, exchange.capacity)
+            note(f"Set {QUEUE_DEPTH}={_our_depth} for {exchange.capacity} tokens a rank.")
         elif not depth:
             os.environ.pop(QUEUE_DEPTH, None)  # DeepEP cannot read an empty value
 

@@ -8,8 +8,7 @@ scales agree, and a copy disturbs neither, as zeros or unwritten memory would.
 from collections.abc import Callable
 from typing import Any
 
-from vllm.logger import init_logger
-
+from vllm_tppad.corrections import note
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.seams import Seams
 from vllm_tppad.wide_ep import deepep
@@ -18,7 +17,6 @@ from vllm_tppad.wide_ep.ranks import ep_size, needs_equal_counts
 MOE = "vllm.model_executor.layers.fused_moe"
 LOADER = "vllm.model_executor.model_loader.default_loader"
 
-logger = init_logger("vllm.tppad")
 seams = Seams()
 
 
@@ -56,11 +54,10 @@ def add_spares(original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple
                 f"{ranks} ranks, and spares cannot be added to a layer with {obstacle}. Use a rank count "
                 f"that divides {slots}, or pass --all2all-backend allgather_reducescatter."
             )
-        logger.info_once(
-            "Added %d spare experts, which no token reaches, so that each of %d ranks holds %d.",
-            spares,
-            ranks,
-            (slots + spares) // ranks,
+        each = (slots + spares) // ranks
+        note(
+            f"Added {spares} spare experts, which no token reaches, "
+            f"so that each of {ranks} ranks holds {each}."
         )
     return slots + spares, experts, fused_shared
 

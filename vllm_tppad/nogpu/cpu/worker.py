@@ -2,6 +2,7 @@
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker import cpu_worker
 
 from vllm_tppad.nogpu.cpu import attention, experts, quant, recurrent
@@ -14,6 +15,8 @@ for name, kernel in activations.KERNELS.items():
 CpuCommunicator.all_gatherv = collectives.all_gatherv
 CpuCommunicator.reduce_scatterv = collectives.reduce_scatterv
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds memory to a NUMA node
+# vLLM gives each data-parallel rank a NUMA node of its own. These share the machine's.
+cpu_worker.get_worker_memory_nodes = lambda assigned: get_visible_memory_node(None)
 
 
 class Worker(cpu_worker.CPUWorker):

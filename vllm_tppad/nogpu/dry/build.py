@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from vllm_tppad import corrections
 from vllm_tppad.nogpu.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Rank:
     kernels: dict[str, list[str]]  # of attention, linear and moe layers
     kv_heads: dict[str, int]  # by layer, as reported to the engine; 0 for a recurrent state
     pickled: bytes = field(repr=False)
+    corrections: tuple[str, ...] = ()  # what the plugin changes, apart from the layout
 
     @property
     def kv_layer_configs(self) -> dict[str, Any]:
@@ -132,6 +134,7 @@ def describe(worker: "Worker") -> Rank:
         kernels={kind: sorted(names) for kind, names in kernels.items()},
         kv_heads={name: getattr(layer.spec, "num_kv_heads", 0) for name, layer in layers.items()},
         pickled=cloudpickle.dumps(answers),
+        corrections=tuple(corrections.noted),
     )
 
 

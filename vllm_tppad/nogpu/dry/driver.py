@@ -2,12 +2,12 @@
 
 import ctypes
 import subprocess
-import sys
 import tempfile
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import wrapt
 
 from vllm_tppad.gpus import Gpu
 
@@ -32,7 +32,6 @@ class Idle:
 
 def install(gpu: Gpu) -> None:
     _load_stub_library()
-    sys.modules["humming"] = None  # type: ignore[assignment]  # this kernel library calls the driver on import
     properties = SimpleNamespace(
         name=gpu.device_name,
         major=gpu.capability[0],
@@ -45,6 +44,21 @@ def install(gpu: Gpu) -> None:
         L2_cache_size=50 << 20,
     )
     torch.cuda.get_device_properties = lambda device=None: properties
+    humming_properties = SimpleNamespace(
+        index=0,
+        name=gpu.device_name,
+        is_ppu=False,
+        sm_major=gpu.capability[0],
+        sm_minor=gpu.capability[1],
+        sm_version=10 * gpu.capability[0] + gpu.capability[1],
+        sm_count=gpu.multiprocessors,
+    )
+
+    @wrapt.when_imported("humming.device")
+    def answer_humming(module: Any) -> None:
+        """This kernel library asks the driver through an extension of its own."""
+        module.DeviceInfo._get_value = lambda self: humming_properties
+
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
 
 

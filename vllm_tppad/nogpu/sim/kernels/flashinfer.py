@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn import functional
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape
 from vllm_tppad.nogpu.stand_ins.attention import KeysAndValues, Scoring, attend_batch, packed, paged
 
-Cache = Tensor | tuple[Tensor, Tensor]
+Cache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 
 def install() -> None:

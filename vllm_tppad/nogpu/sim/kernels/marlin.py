@@ -87,7 +87,7 @@ def experts(
     stacks = b_q_weight, b_scales, global_scale, b_zeros_or_none, b_bias_or_none
     sorting = sorted_token_ids, expert_ids, num_tokens_past_padded, moe_block_size
     for expert, pairs in pairs_by_expert(*sorting, len(out)):
-        parts = (stack[expert] if _given(stack) else None for stack in stacks)
+        parts = (stack[expert] if stack is not None and stack.numel() else None for stack in stacks)
         product = _product(a[pairs // top_k], ScalarType.from_id(b_type_id), size_n, *parts)
         if mul_topk_weights:
             product *= topk_weights.flatten()[pairs, None]

@@ -1,0 +1,61 @@
+"""A config for each architecture in vLLM's registry: its config class's default sizes, and a few layers."""
+
+import json
+import re
+from pathlib import Path
+
+from vllm_tppad.cli.checkpoint import first_layers
+from vllm_tppad.cli.common import Failure
+
+LAYERS = 4  # enough to reach the experts of models that begin with three dense layers
+
+
+def model_types():
+    """In a launcher's process: each architecture's model type, or None if no config class is known for it."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto
+    from vllm.model_executor.models.registry import _VLLM_MODELS
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    known = {_key(name): name for name in (*CONFIG_MAPPING.keys(), *_CONFIG_REGISTRY)}
+    declared = {}
+    for table, mapping in vars(modeling_auto).items():
+        for model_type, classes in mapping.items() if re.fullmatch("MODEL_.*_NAMES", table) else ():
+            for name in [classes] if isinstance(classes, str) else classes:
+                declared.setdefault(name, model_type)
+    return {
+        name: declared.get(name) or known.get(_key(re.sub("(For[A-Z]|Model$|LMHead).*", "", name)))
+        for name in sorted(_VLLM_MODELS)
+    }
+
+
+def default_config(architecture, model_type):
+    """In a launcher's process."""
+    from transformers import CONFIG_MAPPING
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    classes = _CONFIG_REGISTRY if model_type in _CONFIG_REGISTRY else CONFIG_MAPPING
+    config = json.loads(classes[model_type]().to_json_string(use_diff=False))
+    return config | {"architectures": [architecture], "model_type": model_type, "dtype": "bfloat16"}
+
+
+def read_folder(configs):
+    """Real configs, one folder each, by the folder's name."""
+    return {
+        path.parent.name: json.loads(path.read_text()) for path in sorted(Path(configs).glob("*/config.json"))
+    }
+
+
+def shortened(config):
+    config = {key: value for key, value in config.items() if key != "auto_map"}
+    text = config.get("text_config") or config
+    if {"per_layer_config", "indexer_types", "num_kv_shared_layers"} & text.keys():  # they refer to the depth
+        return config
+    try:
+        return first_layers(config, LAYERS)
+    except (Failure, TypeError):  # it states its depth otherwise, or is no deeper
+        return config
+
+
+def _key(name):
+    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,156 @@
+"""Whatever stock vLLM builds at TP 2, 4 and 8, the plugin builds too, with the same parameter shapes.
+
+    python -m tests.sweeps.stock results.jsonl [--configs FOLDER]
+
+It builds the last rank on the dry GPU, with the plugin off and on:
+- every architecture in vLLM's registry, and every config in FOLDER, as it is;
+- a dense, an MoE, an MLA and a hybrid model in every format, on four GPUs;
+- every unquantised one of those in each way that a format may be cut. These are built only if the plugin
+  lays them out or objects to their config, since nothing else of it changes a shape.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests import sizes
+from tests.checkpoints import FORMATS
+from tests.sweeps import registry
+from vllm_tppad.nogpu.dry import build
+from vllm_tppad.nogpu.launcher import Launcher
+
+SIZES = (2, 4, 8)
+GPUS = ("h100", "3090", "b200", "5090")
+CUTS = ("fp8_block", "awq", "ct_w4a16", "ct_mxfp4", "modelopt_nvfp4")
+SAMPLES = {"dense": sizes.LLAMA_70B, "moe": sizes.GLM_AIR, "mla": sizes.R1, "hybrid": sizes.QWEN3_NEXT}
+LOAD_TIME = ("fp8", "fp8_per_block", "fp8_per_channel", "mxfp8", "mxfp4", "experts_int8")
+OPTIONS = {"max_model_len": 64, "enforce_eager": True, "distributed_executor_backend": "mp"}
+UNQUANTISED = ["lm_head", "in_proj_ba", "mlp.gate.", "shared_expert_gate"]  # as in real checkpoints
+TIMEOUT = 120  # seconds
+
+
+def in_format(config, name):
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    if name not in FORMATS:
+        return plain
+    return plain | {"quantization_config": FORMATS[name].declare(FORMATS[name].block, UNQUANTISED)}
+
+
+def shapes(folder, tp, options):
+    """In a launcher's process: the last rank's parameters, and the plugin's line if it has a layout."""
+    import signal
+
+    from vllm_tppad.nogpu.dry import shortcuts, worker
+
+    signal.alarm(TIMEOUT)
+    shortcuts.take()
+    config = build.configure(folder, tp, **OPTIONS, **options)
+    build.cap_memory()
+    with worker.built(config, tp - 1) as built:
+        parameters = {name: tuple(each.shape) for name, each in built.get_model().named_parameters()}
+    return parameters, vars(config.model_config.hf_config).get("tppad", {}).get("uneven")
+
+
+def compare(launcher, config, tp, **options):
+    """One of `stock fails`, `same`, `differs` and `breaks`, and the details."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        try:
+            ((stock, _),) = launcher.run(shapes, 1, folder, tp, options, env={"VLLM_TPPAD": "0"})
+        except Exception as error:
+            return "stock fails", _line(error)
+        try:
+            ((ours, uneven),) = launcher.run(shapes, 1, folder, tp, options)
+        except Exception as error:
+            return "breaks", _line(error)
+    return ("same", "") if ours == stock else ("differs", ", ".join(uneven or ()))
+
+
+def touched(config):
+    """In a launcher's process: the formats and sizes at which the plugin does not leave a config alone."""
+    from vllm.config import ModelConfig, ParallelConfig
+    from vllm.plugins import load_general_plugins
+
+    from vllm_tppad.patches.config import decide, layout_of
+
+    load_general_plugins()
+    found = []
+    for name in CUTS:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(in_format(config, name)))
+            try:
+                model_config = ModelConfig(folder, skip_tokenizer_init=True, max_model_len=64)
+            except Exception:  # stock's own refusal of the format
+                continue
+            for tp in SIZES:
+                try:
+                    decide(model_config, ParallelConfig(tensor_parallel_size=tp))
+                    alone = layout_of(model_config) is None
+                except Exception:  # the builds will show it
+                    alone = False
+                found += [] if alone else [(name, tp)]
+    return found
+
+
+def _line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def all_configs(launcher, folder):
+    configs = registry.read_folder(folder) if folder else {}
+    (types,) = launcher.run(registry.model_types, 1)
+    for architecture, model_type in types.items():
+        try:
+            (configs[architecture],) = launcher.run(registry.default_config, 1, architecture, model_type)
+        except Exception as error:
+            print(f"{architecture} has no default config: {_line(error)[:80]}")
+    return {name: registry.shortened(config) for name, config in configs.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("results", type=Path, help="JSON lines; cells that it holds are not run again")
+    parser.add_argument("--configs", type=Path, help="more models, one folder each")
+    args = parser.parse_args()
+    args.results.touch()
+    cells = {tuple(row[:4]): row[4:] for row in map(json.loads, args.results.read_text().splitlines())}
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        quiet = stack.enter_context(open(os.devnull, "w"))
+        launchers = {gpu: stack.enter_context(Launcher(gpu, quiet)) for gpu in GPUS}
+        configs = all_configs(launchers["h100"], args.configs)
+        configs |= {name: registry.shortened(config) for name, config in SAMPLES.items()}
+
+        def run(cell):
+            name, format, gpu, tp = cell
+            if cell not in cells:
+                config = in_format(configs[name], format) if format else configs[name]
+                options = {"quantization": format.removeprefix("load:")} if format.startswith("load:") else {}
+                cells[cell] = compare(launchers[gpu], config, tp, **options)
+                with args.results.open("a") as results:
+                    print(json.dumps([*cell, *cells[cell]]), file=results)
+
+        def run_cut(name):
+            if cells[name, "", "h100", 2][0] != "stock fails" and "quantization_config" not in configs[name]:
+                for format, tp in launchers["h100"].run(touched, 1, configs[name])[0]:
+                    run((name, format, "h100", tp))
+
+        formats = [*FORMATS, *(f"load:{method}" for method in LOAD_TIME)]
+        list(pool.map(run, [(name, "", "h100", tp) for name in configs for tp in SIZES]))
+        list(
+            pool.map(run, [(n, f, gpu, tp) for n in SAMPLES for f in formats for gpu in GPUS for tp in SIZES])
+        )
+        list(pool.map(run_cut, configs))
+    print(dict(Counter(verdict for verdict, _ in cells.values())))
+    unexpected = [(cell, result) for cell, result in cells.items() if result[0] in ("differs", "breaks")]
+    for cell, result in unexpected:
+        print(*cell, *result)
+    raise SystemExit(bool(unexpected))
+
+
+if __name__ == "__main__":
+    main()
