@@ -35,6 +35,29 @@ R1 = sizes("DeepseekV3ForCausalLM", "deepseek_v3", 61, 7168, 128, 128, 18432, 12
 QWEN3_30B_AWQ = sizes("Qwen3MoeForCausalLM", "qwen3_moe", 48, 2048, 32, 4, 6144, 151936) | dict(
     head_dim=128, num_experts=128, moe_intermediate_size=768, quantization_config=AWQ
 )
+NVFP4 = dict(quant_method="modelopt", quant_algo="NVFP4", group_size=16, ignore=["lm_head", "*mlp.gate"])
+GLM_5 = sizes("GlmMoeDsaForCausalLM", "glm_moe_dsa", 4, 6144, 64, 64, 12288, 154880) | dict(
+    n_routed_experts=16
+)
+MIMO_V2 = sizes("MiMoV2ForCausalLM", "mimo_v2_flash", 2, 256, 64, 4, 1024, 1024) | dict(  # its real heads
+    head_dim=192,
+    v_head_dim=128,
+    partial_rotary_factor=0.334,
+    sliding_window=128,
+    sliding_window_size=128,
+    swa_num_attention_heads=64,
+    swa_num_key_value_heads=8,
+    swa_head_dim=192,
+    swa_v_head_dim=128,
+    hybrid_layer_pattern=[0, 1],
+    moe_layer_freq=[0, 0],
+    hidden_act="silu",
+    layernorm_epsilon=1e-5,
+    attention_bias=False,
+    add_swa_attention_sink_bias=True,
+    attention_projection_layout="fused_qkv",
+    quantization_config=BLOCK_FP8,
+)
 GLM_AIR = sizes("Glm4MoeForCausalLM", "glm4_moe", 46, 4096, 96, 8, 10944, 151552) | dict(
     head_dim=128, n_routed_experts=128, moe_intermediate_size=1408, first_k_dense_replace=1
 )

@@ -1,12 +1,13 @@
 import json
 import os
 import shlex
+from contextlib import nullcontext
 
 import pytest
 
 from tests.checkpoints import quantised, tiny
 from tests.cli.test_errors import python
-from tests.sizes import LLAMA_70B
+from tests.sizes import AWQ, LLAMA_70B, QWEN3_NEXT, R1
 from tests.test_nogpu import saved
 from vllm_tppad import cli
 from vllm_tppad.nogpu.dry import build
@@ -133,3 +134,22 @@ def test_a_second_run_builds_nothing_until_the_config_changes(command, monkeypat
 def test_what_vllm_cannot_read_is_one_line(command, tmp_path, config, flags, cause):
     ran = command("plan", saved(tmp_path, config), "--gpus", 2, *flags)
     assert ran.code == 2 and cause in ran.error
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "flags", "layout", "change"),
+    [
+        (R1, "H100", ["-dp", 3, "--enable-expert-parallel"], "DP 3 + EP", "Passing over the MoE kernel"),
+        (QWEN3_NEXT | {"quantization_config": AWQ}, "3090", ["-tp", 4], "TP 4", "order that Marlin reads"),
+    ],
+    ids=["unequal counts of experts", "Marlin's scales"],
+)
+def test_an_even_split_that_stock_gets_wrong_needs_the_plugin(
+    command, launcher, monkeypatch, tmp_path, config, gpu, flags, layout, change
+):
+    monkeypatch.setattr(cli.common, "launch", lambda platform, verbose: nullcontext(launcher(gpu.lower())))
+    folder = saved(tmp_path, config | {"num_hidden_layers": 4})
+    checked = command("check", folder, "--gpu", gpu, *flags).out
+    assert "it needs vllm-tppad" in checked and change in checked
+    rows = planned(command, folder, "--gpus", flags[1], "--gpu", gpu)["layouts"]
+    assert next(row for row in rows if row["name"] == layout)["plugin"]

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from tests.checkpoints import tiny
+from tests.checkpoints import quantised, tiny
 from tests.cli.shift import shift_columns, shift_heads
 from tests.sizes import LLAMA_70B
+from tests.sweeps.families import WIDE_HEADS
 from tests.test_nogpu import saved
 from vllm_tppad.cli import compare, footprint
 from vllm_tppad.cli.checkpoint import first_layers
@@ -22,6 +23,59 @@ def test_an_uneven_size_matches(command):
     assert rows == [["1", "0"], ["3", "0"], ["3", "1"], ["3", "2"]]
 
 
+@pytest.mark.parametrize(
+    ("family", "tp", "flags"),
+    [
+        ("qwen3_moe", 3, ["--enable-expert-parallel", "--attention-backend", "FLASH_ATTN"]),
+        ("qwen3_moe", 2, ["-dp", 2]),
+        ("llama", 2, ["-dcp", 2]),
+        ("llama", 3, ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}']),
+    ],
+    ids=["experts and a backend", "data parallelism", "context parallelism", "a draft"],
+)
+def test_a_simulated_gpu_takes_the_flags_of_vllm_serve(command, family, tp, flags):
+    model = tiny(family, num_hidden_layers=2, **({"num_key_value_heads": 1} if "-dcp" in flags else {}))
+    ran = command("verify", model, "-tp", tp, "--simulate", "h100", *flags)
+    assert ran.code == 0 and "float32 on simulated H100 GPUs" in ran.out and "The same greedy" in ran.out
+    assert ran.out.count("MiB  ") == 1 + tp * (2 if "-dp" in flags else 1)
+
+
+def test_a_flag_reaches_the_engine(command):
+    ran = command(
+        "verify", tiny("llama"), "-tp", 3, "--simulate", "H100", "--attention-backend", "FLASHINFER"
+    )
+    assert ran.code == 2 and "FLASHINFER" in ran.error and "head_size" in ran.error
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        (["--simulate", "H1000"], "Unknown GPU"),
+        (["--simulate", "H100", "--cpu"], "Choose one"),
+        (["--nope"], "--nope"),
+    ],
+)
+def test_wrong_arguments(command, flags, error):
+    ran = command("verify", tiny("llama"), "-tp", 3, *flags)
+    assert ran.code == 2 and error in ran.error
+
+
+def test_quantised_activations_are_judged_by_their_own_noise(command, monkeypatch):
+    model = quantised(tiny("llama", **WIDE_HEADS, head_dim=128), "ct_fp8_channel")
+    ran = command("verify", model, "-tp", 3, "--simulate", "H100")
+    assert ran.code == 0 and "Rounding alone" in ran.out
+    monkeypatch.setattr(compare, "run", shifted_by(shift_columns))
+    assert command("verify", model, "-tp", 3, "--simulate", "H100").code == 1
+
+
+def shifted_by(shift):
+    def run(*args):
+        shift()
+        return compare.run(*args)  # the rank's own, which is not patched
+
+    return run
+
+
 def test_low_precision_matches_within_its_rounding_noise(command):
     ran = command("verify", tiny("llama"), "-tp", 3, "--against-tp", 2, "--dtype", "bfloat16")
     assert ran.code == 0 and "Rounding alone" in ran.out and "TP 3 matches TP 2" in ran.out
@@ -31,11 +85,7 @@ def test_low_precision_matches_within_its_rounding_noise(command):
     "shift, dtype", [(shift_columns, "float32"), (shift_columns, "bfloat16"), (shift_heads, "bfloat16")]
 )
 def test_a_span_shifted_by_one_unit_is_a_mismatch(command, monkeypatch, shift, dtype):
-    def run_shifted(*args):
-        shift()
-        return compare.run(*args)  # the rank's own, which is not patched
-
-    monkeypatch.setattr(compare, "run", run_shifted)
+    monkeypatch.setattr(compare, "run", shifted_by(shift))
     ran = command("verify", tiny("llama"), "-tp", 3, "--dtype", dtype)
     assert ran.code == 1 and "Mismatch" in ran.error
 

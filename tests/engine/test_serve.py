@@ -28,9 +28,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(log, *arguments):
+def serving(log, *arguments, platform="cpu"):
     command = [Path(sys.executable).with_name("vllm"), "serve", *map(str, arguments)]
-    env = {**os.environ, **LOOPBACK, "VLLM_TPPAD_PLATFORM": "cpu"}
+    env = {**os.environ, **LOOPBACK, "VLLM_TPPAD_PLATFORM": platform}
     with log.open("w") as output:
         server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
@@ -39,6 +39,43 @@ def serving(log, *arguments):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def completion(log, port, prompt, *servers):
+    while "Application startup complete" not in log.read_text():
+        assert all(server.poll() is None for server in servers), log.read_text()
+        time.sleep(0.5)
+    request = {"prompt": prompt, "temperature": 0, "max_tokens": 8, "logprobs": 0}
+    request["return_tokens_as_token_ids"] = True  # tiny models have no tokenizer
+    response = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=120)
+    return response.json()["choices"][0]
+
+
+def test_smollm2_with_default_flags_on_two_simulated_gpus(one_rank, tmp_path):
+    prompt, port, log = "The capital of France is", free_port(), tmp_path / "log"
+    with serving(log, SMOL, "-tp", 2, "--host", "127.0.0.1", "--port", port, platform="sim-h100") as server:
+        answer = completion(log, port, prompt, server)
+    assert answer["text"] == one_rank(SMOL, prompts=[prompt]).texts[0]
+    assert "FLASH_ATTN" in log.read_text() and "Starting torch.compile" in log.read_text()
+
+
+@pytest.mark.parametrize("platform", ["cpu", "sim-h100"])
+def test_two_replicas_of_two_ranks(one_rank, tmp_path, platform):
+    model, port, log = tiny("qwen3_moe", num_hidden_layers=2), free_port(), tmp_path / "log"
+    flags = ["-tp", 2, "-dp", 2, "--dtype", "float32", "--enforce-eager", "--skip-tokenizer-init"]
+    flags += [
+        "--api-server-count",
+        1,
+        "--kv-cache-memory-bytes",
+        1 << 26,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+    ]
+    with serving(log, model, *flags, platform=platform) as server:
+        answer = completion(log, port, engine.PROMPTS[0], server)
+    assert answer["logprobs"]["token_logprobs"] == pytest.approx(one_rank(model).logprobs[0], abs=1e-4)
 
 
 def test_smollm2_on_two_nodes_answers_as_one_rank(one_rank, tmp_path):
@@ -50,13 +87,7 @@ def test_smollm2_on_two_nodes_answers_as_one_rank(one_rank, tmp_path):
         serving(log, *common, "--host", "127.0.0.1", "--port", port) as head,
         serving(tmp_path / "other.log", *common, "--node-rank", 1, "--headless") as other,
     ):
-        while "Application startup complete" not in log.read_text():
-            assert head.poll() is other.poll() is None, log.read_text()
-            time.sleep(0.5)
-        request = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 8, "logprobs": 0}
-        (answer,) = requests.post(
-            f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=120
-        ).json()["choices"]
+        answer = completion(log, port, prompt, head, other)
     whole = one_rank(SMOL, prompts=[prompt])
     assert answer["text"] == whole.texts[0]
     assert answer["logprobs"]["token_logprobs"] == pytest.approx(whole.logprobs[0], abs=1e-4)

@@ -51,15 +51,15 @@ def test_falcon_h1_finds_its_multipliers_by_equal_shards(cpu, mixer, cause):
 
 def test_an_unknown_activation_is_not_split_around(cpu):
     def centre_the_columns():
-        from vllm.model_executor.models import qwen2
+        from vllm.model_executor.models import qwen3
 
-        class Centred(qwen2.SiluAndMul):
+        class Centred(qwen3.SiluAndMul):
             def forward(self, x):
                 return super().forward(x - x.mean(-1, keepdim=True))
 
-        qwen2.SiluAndMul = Centred
+        qwen3.SiluAndMul = Centred
 
-    with pytest.raises(Refused, match=r"layers\.0\.mlp \(Qwen2MLP\) treats each column alone.*Centred"):
+    with pytest.raises(Refused, match=r"layers\.0\.mlp \(Qwen3MLP\) treats each column alone.*Centred"):
         engine.run(cpu, tiny("qwen3"), 3, prepare=centre_the_columns)
 
 

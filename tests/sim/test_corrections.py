@@ -24,18 +24,16 @@ def test_marlins_scales_where_a_rank_is_one_group_wide(launcher, format, group, 
     folder, reference = quantised(model, format, (1, group)), dequantised(model, format, (1, group))
     fixed = engine.run(launcher("sim-3090"), folder, tp, max_tokens=2)
     assert distance_from_transformers(fixed, reference) < 1e-4
-    remove = without("corrections.integer_experts.order_scales")
+    remove = without("corrections.marlin.order_scales")
     broken = engine.run(launcher("sim-3090"), folder, tp, max_tokens=2, prepare=remove)
     assert distance_from_transformers(broken, reference) > 1e-2
 
 
-def test_integer_experts_of_three_groups_in_a_small_batch(launcher):
-    """A quarter of 384 columns is 96, so vLLM halves the groups to 32 and leaves Marlin."""
+def test_integer_experts_cut_inside_a_group(launcher):
+    """Ranks of 64 columns leave Marlin for Triton, beside a rank of 128 that stays."""
     model = tiny("qwen3_moe", **WIDE_HEADS, head_dim=128, moe_intermediate_size=384)
-    result = engine.run(launcher("sim-3090"), quantised(model, "awq"), 4, max_tokens=2)
+    result = engine.run(launcher("sim-3090"), quantised(model, "awq"), 5, max_tokens=2)
     assert distance_from_transformers(result, dequantised(model, "awq")) < 1e-4
-    with pytest.raises(RuntimeError, match="1, 2, 4 or 8 groups"):
-        engine.run(launcher("sim-3090"), quantised(model, "awq"), 4, max_tokens=2, env={"VLLM_TPPAD": "0"})
 
 
 def test_block_fp8_experts_keep_whole_blocks_on_ampere(exact):

@@ -89,10 +89,8 @@ def main(pattern=""):
                 signal.alarm(TIMEOUT)
                 found, allowed = comparison(launcher(platform), make(), **options)
                 failed += not found <= allowed
-                print(
-                    f"{name:38} {platform:9} {found:.1e} {'<=' if found <= allowed else 'OVER'} {allowed:.1e}",
-                    flush=True,
-                )
+                verdict = "<=" if found <= allowed else "OVER"
+                print(f"{name:38} {platform:9} {found:.1e} {verdict} {allowed:.1e}", flush=True)
     raise SystemExit(bool(failed))
 
 

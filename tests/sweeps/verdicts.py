@@ -64,7 +64,6 @@ HARMLESS = {
     r"models/(kimi_k3/nvidia/model.py mega|deepseek_v4/nvidia/model.py DeepseekV4MoE._init_mega)": (
         "vLLM itself refuses unequal counts of experts"
     ),
-    r"models/deepseek_v41?/nvidia/model.py DeepseekV4Model._pad_shared": "vLLM pads it to equal shards",
     r"models/deepseek_v41/(common/engram|nvidia/(ops/engram_peer|specialized_decode/engram))": (
         "Engram pads its hash heads to equal runs"
     ),

@@ -57,15 +57,16 @@ def joined(config):
 
 def moe_layer(model, inputs, tokens=5, options=None, prepare=lambda: None):
     """Load the model and pass this rank's inputs through its first MoE block."""
+    from vllm.distributed import get_ep_group
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.model_loader import get_model
     from vllm.platforms import current_platform
 
     stand_ins.install_on_cpu_ranks()
     type(current_platform).supports_eplb = classmethod(lambda cls: True)
+    prepare()
     config = cpu_config(model, **(options or {}))
     config.scheduler_config.max_num_batched_tokens = tokens  # the CPU platform ignores the option under MLA
-    prepare()
     with joined(config):
         built = get_model(vllm_config=config)
         block = built.model.layers[0].mlp
@@ -76,6 +77,7 @@ def moe_layer(model, inputs, tokens=5, options=None, prepare=lambda: None):
         with set_forward_context(None, config, len(x), counts):
             output = block(x)
     kernel = block.experts.routed_experts.quant_method.moe_kernel
+    get_ep_group().device_communicator.all2all_manager.destroy()  # as at shutdown
     return {
         "output": output.float().numpy(),
         "received": stand_ins.Buffer.received.tolist(),

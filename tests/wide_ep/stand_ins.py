@@ -62,12 +62,17 @@ class Buffer:
         enable_shrink=False,
     ):
         self.group, self.rank, self.ranks = group, group.rank(), group.size()
+        self.nvlink_bytes = num_nvl_bytes
         self.rdma_bytes, self.queues = num_rdma_bytes, num_qps_per_rank
         self.queue_depth = int(os.environ.get("NVSHMEM_QP_DEPTH", "1024"))
         assert low_latency_mode and num_qps_per_rank > 0
         assert num_nvl_bytes % 128 == 0 and num_nvl_bytes < 2**31
         assert num_rdma_bytes % 128 == 0 and num_rdma_bytes // 16 < 2**31 - 1
         assert self.ranks < 8 or self.ranks % 8 == 0
+
+    def destroy(self):
+        """With an NVLink buffer it runs `intranode::barrier`, which is compiled for three sizes."""
+        assert not self.nvlink_bytes or min(self.ranks, 8) in (2, 4, 8), "Unsupported ranks"
 
     @staticmethod
     def get_low_latency_rdma_size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts):
@@ -152,7 +157,7 @@ class Buffer:
             total.index_add_(0, token, torch.from_numpy(rows) * topk_weights[token, choice, None])
         return out.copy_(total), None, (lambda: None) if return_recv_hook else None
 
-    get_dispatch_layout = dispatch = combine = destroy = staticmethod(lambda: None)  # no test reaches these
+    get_dispatch_layout = dispatch = combine = staticmethod(lambda: None)  # no test reaches these
 
 
 def masked_gemm(a, b, d, masked_m, expected_m):

@@ -55,6 +55,11 @@ def test_it_says_when_the_variable_has_no_effect(dry, options, reason):
     assert f"{VARIABLE}=deepep_low_latency has no effect" in log and reason in log
 
 
+def test_an_unknown_value_does_not_matter_where_the_variable_has_no_effect(dry):
+    options = {"data_parallel_size": 1, "data_parallel_size_local": 1, "enable_expert_parallel": False}
+    assert "=deepep has no effect" in configure(dry, {VARIABLE: "deepep"}, **options)[2]
+
+
 def test_an_unknown_value_lists_the_choices(dry):
     with pytest.raises(Refused, match=r"'deepep' is not .* allgather_reducescatter, .*deepep_low_latency"):
         configure(dry, {VARIABLE: "deepep"})
@@ -129,19 +134,9 @@ def build(dry, env, **options):
     folder = r1_config(num_hidden_layers=4)
 
     def job():
-        from vllm.model_executor.layers.fused_moe.experts import (
-            batched_deep_gemm_moe,
-            flashinfer_cutlass_moe,
-        )
-
         from vllm_tppad.nogpu.dry.worker import built
 
         stand_ins.install_in_vllm()
-        for kernel in (
-            batched_deep_gemm_moe.BatchedDeepGemmExperts,
-            flashinfer_cutlass_moe.FlashInferExperts,
-        ):
-            kernel._supports_current_device = staticmethod(lambda: True)  # they look for nvcc
         config = on_ranks.configure(folder, enforce_eager=True, enable_expert_parallel=True, **options)
         os.environ.pop(VARIABLE, None)
         with built(config) as worker:

@@ -8,6 +8,7 @@ from tests.checkpoints import quantised, tiny
 from tests.wide_ep import on_ranks, stand_ins
 from tests.wide_ep.models import narrow_r1, plain_moe, tokens, worst_error
 from tests.wide_ep.on_ranks import LOW_LATENCY
+from tests.without import without
 from vllm_tppad.nogpu import engine
 
 TOLERANCE = 0.01  # relative: sums and the shared expert round to bfloat16 in other places
@@ -101,3 +102,9 @@ def test_the_engine_gives_the_same_tokens_with_spares(cpu):
         for ranks in (2, 3)  # the third rank holds nothing but spares
     )
     assert engine.difference(even, with_spares) < 1e-3
+
+
+def test_three_ranks_could_not_free_an_nvlink_buffer(cpu):
+    remove = without("wide_ep.limits.drop_nvlink_buffer")
+    with pytest.raises(AssertionError, match="Unsupported ranks"):
+        cpu.run(on_ranks.moe_layer, 3, narrow_r1(), tokens([1, 1, 1]), 5, {}, remove, env=LOW_LATENCY)

@@ -8,7 +8,7 @@ import importlib
 
 from vllm_tppad.patches.seams import Seams, logger
 
-_MODULES = ("deepseek_v41", "gemma3n", "integer_experts", "kimi_k3", "sparse_mla")
+_MODULES = ("deepseek_v41", "gemma3n", "kimi_k3", "marlin", "sparse_mla")
 
 noted: list[str] = []  # what the plugin has changed in this process, apart from laying a model out
 

@@ -1,8 +1,8 @@
 """Open vLLM's gates against float32, in which a correct split is within 1e-4 of one rank."""
 
 import ast
-import importlib
 import inspect
+import pkgutil
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +18,7 @@ _ASSERT_16_BITS = (
     "vllm._custom_ops:cutlass_scaled_mm",
     "vllm.model_executor.layers.fused_moe.experts.marlin_moe:fused_marlin_moe",
     "vllm.third_party.flash_linear_attention.ops.chunk:chunk_gated_delta_rule",
+    "vllm.v1.attention.backends.flashinfer:FlashInferImpl.maybe_quant_query",
 )
 
 seams = Seams()
@@ -41,8 +42,7 @@ def install() -> None:
     ):
         backend.supported_dtypes = float32.DTYPES
     for target in _ASSERT_16_BITS:
-        module, name = target.split(":")
-        _drop_dtype_assertions(inspect.unwrap(getattr(importlib.import_module(module), name)))
+        _drop_dtype_assertions(inspect.unwrap(pkgutil.resolve_name(target)))
 
 
 def _drop_dtype_assertions(function: Any) -> None:
@@ -50,7 +50,9 @@ def _drop_dtype_assertions(function: Any) -> None:
     file = function.__code__.co_filename
     source = ast.parse(Path(file).read_text())
     (tree,) = (
-        node for node in source.body if isinstance(node, ast.FunctionDef) and node.name == function.__name__
+        node
+        for node in ast.walk(source)
+        if isinstance(node, ast.FunctionDef) and node.name == function.__name__
     )
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) and re.search(r"torch\.(bfloat16|float32)", ast.unparse(node.test)):

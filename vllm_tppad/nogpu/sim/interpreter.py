@@ -42,9 +42,16 @@ def install() -> None:
     seams.install()
     np.seterr(all="ignore")  # kernels compute with the infinities in lanes that they mask
     interpreter.InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
+    interpreter.InterpretedFunction.constexprs = property(_constexprs)
     for name, function in _LIBDEVICE.items():
         for library in (libdevice, cuda_libdevice):
             setattr(library, name, functools.partial(_elementwise, function))
+
+
+def _constexprs(kernel: Any) -> list[int]:
+    """The positions of a kernel's compile-time arguments, which a compiled kernel states."""
+    names = interpreter.GridExecutor(kernel.fn, kernel.arg_names, grid=None).constexprs
+    return [kernel.arg_names.index(name) for name in names]
 
 
 def _elementwise(function: Callable[..., Any], *operands: Any) -> tl.tensor:

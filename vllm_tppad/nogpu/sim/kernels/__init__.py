@@ -9,7 +9,7 @@ from vllm_tppad.nogpu.sim.kernels import (  # noqa: F401  # they register their 
     cache,
     flash_attn,
     flashinfer,
-    integer_experts,
+    layers,
     marlin,
     routing,
     scaled_mm,

@@ -1,4 +1,4 @@
-"""Writing and gathering KV caches, and the small ops around attention and embeddings."""
+"""Writing and gathering KV caches, and the small ops around attention."""
 
 from itertools import pairwise
 
@@ -102,27 +102,3 @@ def merge(
     output.copy_((torch.stack([prefix_output, suffix_output]) * weights).where(weights > 0, 0).sum(0))
     if output_lse is not None:
         output_lse.copy_(lses.logsumexp(0))
-
-
-@op("_C::vocab_parallel_embedding")
-def embed(
-    out: Tensor,
-    input_ids: Tensor,
-    weight: Tensor,
-    org_vocab_start_index: int,
-    org_vocab_end_index: int,
-    num_org_vocab_padding: int,
-    added_vocab_start_index: int,
-    added_vocab_end_index: int,
-) -> None:
-    from vllm.model_executor.layers.vocab_parallel_embedding import get_masked_input_and_mask
-
-    rows, elsewhere = get_masked_input_and_mask(
-        input_ids,
-        org_vocab_start_index,
-        org_vocab_end_index,
-        num_org_vocab_padding,
-        added_vocab_start_index,
-        added_vocab_end_index,
-    )
-    out.copy_(weight[rows.long()].masked_fill(elsewhere.unsqueeze(-1), 0))

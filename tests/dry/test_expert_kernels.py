@@ -1,0 +1,78 @@
+"""How experts may be cut depends on the kernel that the GPU and the options lead to."""
+
+import pytest
+
+from tests import sizes
+from vllm_tppad.nogpu.dry import build
+
+OPTIONS = {"distributed_executor_backend": "mp", "enforce_eager": True, "max_model_len": 512}
+STOCK = {"VLLM_TPPAD": "0"}
+
+
+def experts(config, tp, repack=False, **options):
+    """In a launcher's process: each layer's width and kernel, and the line that is logged at start."""
+    from vllm_tppad.nogpu.dry.worker import built
+    from vllm_tppad.patches.stamp import layout_of
+
+    config = build.configure(config, tp, **OPTIONS, **options)
+    with built(config, 0, "cpu" if repack else "meta") as worker:
+        layers = [layer for layer in worker.get_model().modules() if hasattr(layer, "w13_weight")]
+        for layer in layers if repack else ():
+            layer.quant_method.process_weights_after_loading(layer)
+    found = {
+        (each.intermediate_size_per_partition, each.quant_method.experts_cls.__name__) for each in layers
+    }
+    layout = layout_of(config.model_config)
+    return found, layout and layout.summary()
+
+
+def run(launcher, config, tp, env=None, **options):
+    folder = sizes.saved(config | {"num_hidden_layers": 5})
+    return launcher.run(lambda: experts(folder, tp, **options), 1, env=env)[0]
+
+
+def test_nvfp4_experts_fill_the_tiles_of_their_scales(launcher):
+    air = sizes.GLM_AIR | {"quantization_config": sizes.NVFP4, "hidden_size": 256, "n_routed_experts": 8}
+    found, line = run(launcher("5090"), air, 4, repack=True)
+    assert {width for width, _ in found} <= {256, 384} and "1408 expert columns" in line
+    with pytest.raises(NotImplementedError, match="Intermediate size padding"):
+        run(launcher("5090"), air, 4, STOCK, repack=True)
+
+
+@pytest.mark.parametrize(("gpu", "algorithm"), [("h100", "NVFP4"), ("5090", "W4A16_NVFP4")])
+def test_the_same_experts_are_left_alone_on_a_kernel_that_pads_them(launcher, gpu, algorithm):
+    air = sizes.GLM_AIR | {"quantization_config": sizes.NVFP4 | {"quant_algo": algorithm}}
+    assert run(launcher(gpu), air, 4)[1] is None
+
+
+@pytest.mark.parametrize("tp", [6, 8])
+def test_block_fp8_experts_on_ampere_keep_whole_blocks(launcher, tp):
+    blocks = sizes.BLOCK_FP8 | {
+        "ignored_layers": [f"model.layers.{i}.linear_attn.in_proj_ba" for i in range(5)]
+    }
+    found, line = run(launcher("3090"), sizes.QWEN3_NEXT | {"quantization_config": blocks}, tp)
+    assert found == {(128, "MarlinExperts")}
+    assert f"take {tp / 4:.2f}x their memory; --enable-expert-parallel avoids their zeros." in line
+
+
+def test_deep_gemm_on_request_takes_whole_blocks_and_the_line_says_what_that_costs(dry):
+    assert run(dry, sizes.R1, 32)[0] == {(64, "TritonExperts")}
+    found, line = run(dry, sizes.R1, 32, {"VLLM_USE_DEEP_GEMM": "1"})
+    assert found == {(128, "TritonOrDeepGemmExperts")}
+    assert "2.00x their memory" in line and "unsetting VLLM_USE_DEEP_GEMM" in line
+
+
+def test_a_backend_for_which_stock_pads_the_blocks_is_left_alone(dry):
+    air = sizes.GLM_AIR | {
+        "quantization_config": sizes.BLOCK_FP8,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 8,
+    }
+    assert run(dry, air, 8, moe_backend="deep_gemm") == run(dry, air, 8, STOCK, moe_backend="deep_gemm")
+
+
+def test_ranks_of_whole_and_of_cut_blocks_take_one_kernel(launcher):
+    """The wider ones could take TRT-LLM's, which routes tokens for itself."""
+    found, _ = run(launcher("b200"), sizes.R1 | {"first_k_dense_replace": 0}, 24)
+    assert found == {(64, "TritonExperts"), (128, "TritonExperts")}
+    assert "TrtLlm" in str(run(launcher("b200"), sizes.R1, 16)[0])
