@@ -3,8 +3,9 @@
 import numpy
 import pytest
 
-from tests.checkpoints import files, quantised, tiny, with_mtp
+from tests.checkpoints import dflash, files, quantised, tiny, with_mtp
 from tests.dry import pieces
+from vllm_tppad.nogpu.dry.build import configure
 
 BF16 = {"dtype": "bfloat16"}
 DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 5}}
@@ -92,3 +93,24 @@ def test_each_row_is_on_one_rank_bit_for_bit(dry, format):
         assert sorted(row.tobytes() for rank in ranks for row in rank[name]) == sorted(
             row.tobytes() for row in matrix
         ), name
+
+
+def test_a_dflash_draft_in_mxfp8_copies_its_own_keys_for_the_context(dry):
+    def copy_is_the_layers(target, draft, rank):
+        import torch
+
+        from vllm_tppad.nogpu.dry.worker import built
+
+        speculation = {"method": "dflash", "model": draft, "num_speculative_tokens": 2}
+        with built(configure(target, 3, speculative_config=speculation, **BF16), rank, "cpu") as worker:
+            model, keys = worker.get_draft_model().model, torch.randn(4 * 128, 256).to(torch.float8_e4m3fn)
+            model.load_weights([("layers.0.self_attn.k_proj.weight", keys)])
+            layer = model.layers[0].self_attn
+            own = layer.qkv_proj.weight[layer.q_size :][: layer.kv_size].float()
+            return layer.num_kv_heads, model._context_kv_proj.weight[: layer.kv_size].float().equal(own)
+
+    config, tensors = files.read(draft := dflash(head_dim=128))
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": ["fc"]}
+    draft, target = files.derive(draft, "mxfp8", config, tensors), tiny("qwen3")
+    ranks = dry.map(lambda rank: copy_is_the_layers(target, draft, rank), range(3), at_once=2)
+    assert list(ranks) == [(2, True), (1, True), (1, True)]

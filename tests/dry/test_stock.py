@@ -10,11 +10,17 @@ from vllm_tppad.nogpu.dry import build
 
 @pytest.mark.parametrize(
     ("sample", "format", "tp"),
-    [("dense", "gptq", 8), ("moe", "plain", 4), ("mla", "fp8_block", 2), ("hybrid", "modelopt_nvfp4", 4)],
+    [
+        ("dense", "gptq", 8),
+        ("moe", "plain", 4),
+        ("mla", "fp8_block", 2),
+        ("hybrid", "modelopt_nvfp4", 4),
+        ("moe", "load:fp8_per_block", 2),
+        ("moe", "mxfp4", 4),
+    ],
 )
 def test_a_format(dry, sample, format, tp):
-    config = stock.in_format(registry.shortened(stock.SAMPLES[sample]), format)
-    assert stock.compare(dry, config, tp) == ("same", "")
+    assert stock.compare(dry, registry.shortened(stock.SAMPLES[sample]), tp, format) == ("same", "")
 
 
 @pytest.mark.parametrize(
@@ -30,9 +36,11 @@ def test_a_family_that_the_plugin_cannot_lay_out(dry, architecture, model_type):
     assert stock.compare(dry, registry.shortened(config), 4) == ("same", "")
 
 
-def test_the_comparison_sees_other_shapes(launcher):
-    air = registry.shortened(sizes.GLM_AIR) | {"quantization_config": sizes.NVFP4}
-    assert stock.compare(launcher("5090"), air, 4) == ("differs", "1408 expert columns")
+def test_the_comparison_sees_other_shapes_and_excuses_only_stocks_own_errors(launcher):
+    air = registry.shortened(sizes.GLM_AIR)
+    assert stock.compare(launcher("5090"), air, 4, "modelopt_nvfp4")[0] == "stock is wrong"
+    untold = stock.in_format(air, "modelopt_nvfp4")
+    assert stock.compare(launcher("5090"), untold, 4)[0] == "differs"
 
 
 def test_a_block_size_that_is_written_as_text(dry):

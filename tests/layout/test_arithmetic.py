@@ -29,8 +29,9 @@ heads = st.builds(
     st.booleans(),
 )
 FP8 = Format(128, 128, 128, refined_by="a slower kernel")
+SWIZZLED = Format(1, 16, 128, least=64, multiple=64)
 formats = st.sampled_from(
-    [PLAIN, PLAIN_EXPERTS, FP8, Format(8, 128, 128), Format(1, 16, 128), Format(1, 32, 256)]
+    [PLAIN, PLAIN_EXPERTS, FP8, Format(8, 128, 128), Format(1, 16, 128), Format(1, 32, 256), SWIZZLED]
 )
 widths = st.integers(1, 1000).map(lambda n: 32 * n) | st.integers(1, 5000)
 columns = st.builds(Columns, widths, formats, st.booleans())
@@ -110,7 +111,7 @@ def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks
         assert block == columns.format.block or (
             columns.refinable and columns.format.refined_by and block >= 32
         )
-        assert span.start % block == 0
+        assert span.start % block == span.built % columns.format.multiple == 0
 
 
 @quick

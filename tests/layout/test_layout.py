@@ -7,6 +7,7 @@ import pytest
 
 from vllm_tppad.layout import Layout, model
 from vllm_tppad.layout.formats import PLAIN, Quantisation
+from vllm_tppad.layout.kernels import Kernels
 
 BLOCK_FP8 = Quantisation.read("fp8", {"weight_block_size": [128, 128]}, False)
 DENSE = {"num_hidden_layers": 80, "intermediate_size": 28672, "vocab_size": 128256}
@@ -72,3 +73,32 @@ def test_the_arithmetic_imports_neither_vllm_nor_torch():
     code = "import sys, vllm_tppad.layout, vllm_tppad.wide_ep.deepep\n"
     code += "assert not {'torch', 'vllm'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+NVFP4 = Quantisation.read("modelopt_fp4", {"quant_algo": "NVFP4", "group_size": 16}, False)
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "kernels", "even"),
+    [
+        (BLOCK_FP8, Kernels((9, 0)), True),
+        (BLOCK_FP8, Kernels((8, 6)), False),
+        (BLOCK_FP8, Kernels((9, 0), deep_gemm_forced=True), False),
+        (BLOCK_FP8, Kernels((9, 0), "deep_gemm"), True),  # stock vLLM pads for it
+        (BLOCK_FP8, Kernels((9, 0), "deep_gemm", lora=True), False),
+        (NVFP4, Kernels((9, 0)), True),
+        (NVFP4, Kernels((10, 0)), True),
+        (NVFP4, Kernels((10, 0), "flashinfer_cutlass"), False),
+        (NVFP4, Kernels((12, 1)), False),
+        (NVFP4, Kernels((12, 1), "marlin"), True),
+    ],
+)
+def test_whether_96_columns_of_experts_are_even_depends_on_the_kernel(quantisation, kernels, even):
+    described = model.read(MOE, [(64, 8, 128)], quantisation, kernels=kernels)
+    assert (Layout(described, 8).uneven(["experts"]) == []) is even
+
+
+def test_the_summary_says_that_sparse_prefills_are_slower():
+    sparse = DENSE | {"kv_lora_rank": 512, "v_head_dim": 128, "index_topk": 2048}
+    assert "long prefills are slower" in layout(sparse, 3).summary()
+    assert "prefills" not in layout(DENSE, 3).summary()

@@ -97,3 +97,11 @@ def test_a_norm_across_ranks_keeps_its_float32_sums_from_flashinfer(sim):
         for prepare in (int, spoil_float32_matrices)
     )
     assert engine.difference(plain, beside_flashinfer) == 0
+
+
+@pytest.mark.parametrize(("format", "width"), [("gptq", 128), ("ct_nvfp4", 400), ("ct_mxfp4", 352)])
+def test_an_even_split_inside_a_group_of_a_linear(launcher, exact, format, width):
+    model = quantised(tiny("qwen3", **WIDE_HEADS, head_dim=128, intermediate_size=width), format)
+    whole, _ = exact(model, 2, "sim-3090", max_tokens=2)
+    stock = engine.run(launcher("sim-3090"), model, 2, max_tokens=2, env={"VLLM_TPPAD": "0"})
+    assert max(engine.gaps(whole.prompt_logprobs, stock.prompt_logprobs)) > 0.1

@@ -4,10 +4,24 @@ import json
 import re
 from pathlib import Path
 
+from tests.sizes import GLM_AIR, LLAMA_70B, R1
 from vllm_tppad.cli.checkpoint import first_layers
 from vllm_tppad.cli.common import Failure
 
 LAYERS = 4  # enough to reach the experts of models that begin with three dense layers
+# What vLLM's classes commonly read, and default configs leave out.
+EXTRA_KEYS = {
+    "head_dim": 128,
+    "num_experts": 8,
+    "num_local_experts": 8,
+    "num_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+    "layer_norm_epsilon": 1e-5,
+    "bias": False,
+    "use_bias": False,
+    "use_qkv_bias": False,
+}
 
 
 def model_types():
@@ -37,6 +51,19 @@ def default_config(architecture, model_type):
     classes = _CONFIG_REGISTRY if model_type in _CONFIG_REGISTRY else CONFIG_MAPPING
     config = json.loads(classes[model_type]().to_json_string(use_diff=False))
     return config | {"architectures": [architecture], "model_type": model_type, "dtype": "bfloat16"}
+
+
+def candidates(architecture, model_type):
+    """In a launcher's process: configs to try in turn. Many classes have remote code, or no sizes."""
+    generic = [each | EXTRA_KEYS | {"architectures": [architecture]} for each in (LLAMA_70B, GLM_AIR, R1)]
+    generic = [
+        {key: value for key, value in each.items() if key != "quantization_config"} for each in generic
+    ]
+    try:
+        own = default_config(architecture, model_type)
+    except Exception:  # it has no config class, or one that needs arguments
+        return generic
+    return [own, EXTRA_KEYS | {key: value for key, value in own.items() if value is not None}, *generic]
 
 
 def read_folder(configs):

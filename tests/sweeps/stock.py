@@ -7,6 +7,8 @@ It builds the last rank on the dry GPU, with the plugin off and on:
 - a dense, an MoE, an MLA and a hybrid model in every format, on four GPUs;
 - every unquantised one of those in each way that a format may be cut. These are built only if the plugin
   lays them out or objects to their config, since nothing else of it changes a shape.
+
+The exceptions are those in `stock_is_wrong`, which reads stock's own layers and not the plugin's rules.
 """
 
 import argparse
@@ -41,8 +43,34 @@ def in_format(config, name):
     return plain | {"quantization_config": FORMATS[name].declare(FORMATS[name].block, UNQUANTISED)}
 
 
-def shapes(folder, tp, options):
-    """In a launcher's process: the last rank's parameters, and the plugin's line if it has a layout."""
+def stock_is_wrong(model, block):
+    """Why, if so. `block` is the rows and columns that share a scale in the checkpoint."""
+    from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+
+    rows, columns = (side or 1 for side in block)
+    for layer in model.modules():
+        if "Unquantized" in type(getattr(layer, "quant_method", None)).__name__:
+            continue
+        if isinstance(layer, RowParallelLinear) and layer.input_size_per_partition % columns:
+            return "a linear's columns are cut inside a group"
+        if isinstance(layer, ColumnParallelLinear) and any(
+            size % rows for size in layer.output_partition_sizes
+        ):
+            return "a linear's rows are cut inside a block"
+        if hasattr(layer, "expert_map_manager") and hasattr(layer, "_load_w2") and columns in (16, 32):
+            width = layer.moe_config.intermediate_size // layer.moe_config.tp_size
+            if width % columns:
+                return "FP4 experts are cut inside a group"
+            if (
+                width % 64
+                and getattr(layer.quant_method, "experts_cls", type).__name__ == "FlashInferExperts"
+            ):
+                return "NVFP4 experts do not fill the tiles of their scales"
+    return None
+
+
+def shapes(folder, tp, options, block=(1, 1)):
+    """In a launcher's process: the last rank's parameters, and why stock vLLM would be wrong with them."""
     import signal
 
     from vllm_tppad.nogpu.dry import shortcuts, worker
@@ -52,23 +80,29 @@ def shapes(folder, tp, options):
     config = build.configure(folder, tp, **OPTIONS, **options)
     build.cap_memory()
     with worker.built(config, tp - 1) as built:
-        parameters = {name: tuple(each.shape) for name, each in built.get_model().named_parameters()}
-    return parameters, vars(config.model_config.hf_config).get("tppad", {}).get("uneven")
+        model = built.get_model()
+    return {name: tuple(each.shape) for name, each in model.named_parameters()}, stock_is_wrong(model, block)
 
 
-def compare(launcher, config, tp, **options):
-    """One of `stock fails`, `same`, `differs` and `breaks`, and the details."""
+def compare(launcher, config, tp, format=""):
+    """One of `stock fails`, `same`, `stock is wrong`, `differs` and `breaks`, and the details."""
+    options = {"quantization": format.removeprefix("load:")} if format.startswith("load:") else {}
+    block = FORMATS[format].block if format in FORMATS else (1, 1)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(in_format(config, format) if format else config))
         try:
-            ((stock, _),) = launcher.run(shapes, 1, folder, tp, options, env={"VLLM_TPPAD": "0"})
+            ((stock, wrong),) = launcher.run(shapes, 1, folder, tp, options, block, env={"VLLM_TPPAD": "0"})
         except Exception as error:
             return "stock fails", _line(error)
         try:
-            ((ours, uneven),) = launcher.run(shapes, 1, folder, tp, options)
+            ((ours, _),) = launcher.run(shapes, 1, folder, tp, options)
         except Exception as error:
-            return "breaks", _line(error)
-    return ("same", "") if ours == stock else ("differs", ", ".join(uneven or ()))
+            return ("stock is wrong", wrong) if wrong else ("breaks", _line(error))
+    if ours == stock:
+        return "same", ""
+    return (
+        ("stock is wrong", wrong) if wrong else ("differs", next(n for n in stock if stock[n] != ours.get(n)))
+    )
 
 
 def touched(config):
@@ -101,15 +135,12 @@ def _line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def all_configs(launcher, folder):
-    configs = registry.read_folder(folder) if folder else {}
-    (types,) = launcher.run(registry.model_types, 1)
-    for architecture, model_type in types.items():
-        try:
-            (configs[architecture],) = launcher.run(registry.default_config, 1, architecture, model_type)
-        except Exception as error:
-            print(f"{architecture} has no default config: {_line(error)[:80]}")
-    return {name: registry.shortened(config) for name, config in configs.items()}
+def buildable(launcher, architecture, model_type):
+    """The first config with which stock vLLM builds the architecture on two ranks, if any."""
+    for config in map(registry.shortened, launcher.run(registry.candidates, 1, architecture, model_type)[0]):
+        if compare(launcher, config, 2)[0] != "stock fails":
+            return config
+    return None
 
 
 def main():
@@ -122,15 +153,19 @@ def main():
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         quiet = stack.enter_context(open(os.devnull, "w"))
         launchers = {gpu: stack.enter_context(Launcher(gpu, quiet)) for gpu in GPUS}
-        configs = all_configs(launchers["h100"], args.configs)
-        configs |= {name: registry.shortened(config) for name, config in SAMPLES.items()}
+        (types,) = launchers["h100"].run(registry.model_types, 1)
+        found = pool.map(lambda name: buildable(launchers["h100"], name, types[name]), types)
+        configs = {name: config for name, config in zip(types, found, strict=True) if config}
+        print(
+            f"Stock vLLM builds {len(configs)} of {len(types)} architectures from these configs.", flush=True
+        )
+        real = SAMPLES | (registry.read_folder(args.configs) if args.configs else {})
+        configs |= {name: registry.shortened(config) for name, config in real.items()}
 
         def run(cell):
             name, format, gpu, tp = cell
             if cell not in cells:
-                config = in_format(configs[name], format) if format else configs[name]
-                options = {"quantization": format.removeprefix("load:")} if format.startswith("load:") else {}
-                cells[cell] = compare(launchers[gpu], config, tp, **options)
+                cells[cell] = compare(launchers[gpu], configs[name], tp, format)
                 with args.results.open("a") as results:
                     print(json.dumps([*cell, *cells[cell]]), file=results)
 

@@ -22,7 +22,7 @@ class Columns:
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these columns correctly."""
         each, extra = divmod(self.total, ranks)
-        if self.format.stock_pads and self.total % self.format.block == 0:
+        if self.format.at_load_time or (self.format.stock_pads and self.total % self.format.block == 0):
             return not extra
         return ranks == 1 or (not extra and each % self._smallest_block == 0)
 

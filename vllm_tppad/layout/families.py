@@ -51,6 +51,7 @@ class Block:
             repeatable=not lookup(self.unrepeatable_if),
             stock_repeats=self.stock_repeats,
             cached=not self.state,
+            at_load_time=format.at_load_time,
         )
 
     def head_width(self, lookup: Lookup) -> int:

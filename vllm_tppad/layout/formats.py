@@ -22,6 +22,7 @@ class Format:
     refined_after: str | None = None  # if an option rules that kernel out, what the user can do
     least: int = 8  # the smallest unit that we deal: a GEMM off multiples of 8 loses its tensor cores
     multiple: int = 1  # of which the kernel needs a rank's width to be
+    at_load_time: bool = False  # each rank quantises its own shard, so stock's equal shards are always right
     stock_pads: bool = False  # stock vLLM deals out whole blocks itself, and fills up with zeros
 
     @property
@@ -43,11 +44,12 @@ METHODS = {
     **dict.fromkeys(("compressed-tensors", "fbgemm_fp8", "experts_int8"), _FP8),
     **dict.fromkeys(("modelopt", "modelopt_mixed", "modelopt_int8"), _FP8),
     **dict.fromkeys(("fp8_per_tensor", "fp8_per_channel", "int8_per_channel_weight_only"), _FP8),
-    **dict.fromkeys(("fp8_per_block", "online"), Format(128, 128, 128)),
+    **dict.fromkeys(("fp8_per_block", "online"), Format(128, 128, 128, at_load_time=True)),
     **dict.fromkeys(("modelopt_fp4", "nvfp4_per_token", "nvfp4_weight_only"), _NVFP4),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), _MXFP4),
     **dict.fromkeys(("mxfp8", "modelopt_mxfp8"), _MXFP8),
 }
+_EXPERTS_ONLY = ("mxfp4", "gpt_oss_mxfp4")  # as a checkpoint's method, and not at load time
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
@@ -79,6 +81,8 @@ class Quantisation:
         if linears.rows == linears.columns == 32:  # runs as MXFP8
             linears = replace(linears, tile=_MXFP8.tile)
         experts = _MXFP4 if fp4_experts else linears
+        if config and method in _EXPERTS_ONLY:
+            linears = PLAIN
         return cls(method, linears, experts, tuple(ignored), _nvfp4_activations(config or {}))
 
     @property

@@ -30,9 +30,12 @@ class Heads:
     repeatable: bool = True
     stock_repeats: Literal["any", "single", "none"] = "any"  # which group counts stock vLLM repeats
     cached: bool = True
+    at_load_time: bool = False  # each rank quantises its own heads, so stock vLLM may cut a block
 
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these heads correctly."""
+        if self.at_load_time:
+            return replace(self, query_unit=1, kv_unit=1, at_load_time=False).even(ranks)
         repeats = {"any": ranks % self.kv == 0, "single": self.kv == 1, "none": False}[self.stock_repeats]
         groups_fit = self.kv % (ranks * self.kv_unit) == 0 or (repeats and self.kv_unit == 1)
         return ranks == 1 or (groups_fit and self.query % (ranks * self.query_unit) == 0)

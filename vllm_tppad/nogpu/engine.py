@@ -37,6 +37,7 @@ _SPLITTING = (
     "prefill_context_parallel_size",
     "enable_expert_parallel",
     "enable_eplb",
+    "enable_batch_sharded_sampling",
     "distributed_executor_backend",
 )
 

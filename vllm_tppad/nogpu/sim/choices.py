@@ -17,10 +17,14 @@ seams = Seams()
 
 
 def install() -> None:
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as delta_net
     from vllm.v1.sample.ops import topk_topp_triton
 
     seams.install()
     topk_topp_triton.is_supported = lambda size: False  # its programs wait for each other
+    # In bfloat16 the delta net has two compiled kernels, and Triton's for other GPUs.
+    delta_net.gdn_prefill_conv_supported = lambda *args, **kwargs: False
+    delta_net.fused_mtp_decode_impl = lambda: delta_net.fused_gdn_decode_post_conv_mtp_triton
 
 
 @seams.wrap("vllm.model_executor.kernels.linear:_resolve_backend_kernels", "kernels")

@@ -45,12 +45,24 @@ def write_keys_and_values(
 
 @op("_C_cache_ops::concat_and_cache_mla")
 def write_latents(
-    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    scale: Tensor,
+    skip_scale: bool,
 ) -> None:
     check(
         kv_cache.size(2) == kv_c.size(1) + k_pe.size(1), "a cache as wide as the latent and its rotary part"
     )
-    _write(kv_cache, slot_mapping, torch.cat([kv_c, k_pe], -1), kv_cache_dtype, scale)
+    _write(
+        kv_cache,
+        slot_mapping,
+        torch.cat([kv_c, k_pe], -1),
+        kv_cache_dtype,
+        torch.ones(1) if skip_scale else scale,
+    )
 
 
 @op("_C_cache_ops::cp_gather_cache", tuning="batch_size")
