@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoints import image_prompt, tiny
-from tests.sweeps.families import TOWERS
+from tests.sweeps.families import SMOL_VLM, TOWERS, red_square
 
 HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybrid"]
 HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv"]
@@ -37,12 +37,5 @@ def test_a_data_parallel_tower_is_left_whole(exact):
 
 @pytest.mark.parametrize("tp", [2, 5])
 def test_real_weights_describe_an_image(exact, tp):
-    from PIL import Image
-
-    prompt = {
-        "prompt": "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:",
-        "multi_modal_data": {"image": Image.new("RGB", (64, 64), "red")},
-    }
-    options = {"mm_processor_kwargs": {"do_image_splitting": False}, "limit_mm_per_prompt": {"image": 1}}
-    whole, _ = exact("HuggingFaceTB/SmolVLM-256M-Instruct", tp, prompts=[prompt], max_tokens=6, **options)
+    whole, _ = exact(SMOL_VLM, tp, max_tokens=6, **red_square())
     assert "red" in whole.texts[0].lower()

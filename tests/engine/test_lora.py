@@ -10,11 +10,16 @@ from tests.checkpoints.additions import PROJECTIONS
 from vllm_tppad.nogpu import engine
 
 
-def adapted(model, adapter, tp):
+def adapted(model, adapter, tp, dtype="float32"):
     from vllm.lora.request import LoRARequest
 
     llm = engine.start(
-        model, tensor_parallel_size=tp, skip_tokenizer_init=True, enable_lora=True, lora_dtype="auto"
+        model,
+        tensor_parallel_size=tp,
+        skip_tokenizer_init=True,
+        enable_lora=True,
+        lora_dtype="auto",
+        dtype=dtype,
     )
     before = engine.generate(llm)
     request = LoRARequest("adapter", 1, adapter)
@@ -30,6 +35,15 @@ def test_an_adapter_equals_the_merged_model(cpu, one_rank, family, tp):
     ((before, after),) = cpu.run(adapted, 1, model, lora(model, targets), tp)
     assert engine.difference(before, one_rank(model)) < 1e-4
     assert engine.difference(after, one_rank(merged(model, targets))) < 1e-4
+
+
+def test_an_adapter_of_attention_and_routed_experts_on_a_gpus_kernels(sim, one_rank):
+    """They take only 16 bits, so this is within float16's rounding."""
+    model = tiny("qwen3_moe", num_hidden_layers=1)
+    ((before, after),) = sim.run(adapted, 1, model, lora(model), 3, "float16")
+    expected = one_rank(merged(model)).prompt_logprobs
+    assert max(engine.gaps(after.prompt_logprobs, expected)) < 0.02
+    assert max(engine.gaps(before.prompt_logprobs, expected)) > 1
 
 
 def test_a_short_matrix_is_an_error(cpu):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.checkpoints import files, tiny
 from tests.checkpoints.unlisted import GQA, UNLISTED, saved
+from tests.sweeps.families import ENCODERS, pooled
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
 
@@ -84,17 +85,7 @@ def test_a_reranker_whose_head_is_built_while_it_loads(cpu):
     assert whole[0] != whole[1] and split == pytest.approx(whole, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("model", "tp"),
-    [("sentence-transformers/all-MiniLM-L6-v2", 5), ("cross-encoder/ms-marco-MiniLM-L6-v2", 5)],
-)
-def test_embedding_and_reranking(cpu, model, tp):
-    def numbers(tp):
-        llm = engine.start(model, tensor_parallel_size=tp, runner="pooling", kv_cache_memory_bytes=None)
-        texts = ["Paris is the capital of France.", "A heron stands in the river."]
-        if "cross-encoder" in model:
-            return [each.outputs.score for each in llm.score("Where is Paris?", texts, use_tqdm=False)]
-        return [x for each in llm.embed(texts, use_tqdm=False) for x in each.outputs.embedding]
-
-    (whole,), (split,) = cpu.run(numbers, 1, 1), cpu.run(numbers, 1, tp)
-    assert split == pytest.approx(whole, abs=1e-4)
+@pytest.mark.parametrize("model", ENCODERS)
+def test_embedding_and_reranking(cpu, model):
+    found, allowed = pooled(cpu, model, 5)
+    assert found < allowed

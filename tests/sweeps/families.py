@@ -28,6 +28,8 @@ LONG_STEP = {
 SPARSE = ("deepseek_v32", "glm_moe_dsa")  # their kernels have no stand-in
 TOWERS = ("qwen2_5_vl", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "llama4_vl", "internvl")
 WIDE_HEADS = {"num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 4}  # a block each
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2")
 REAL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": 2,
     "openai-community/gpt2": 5,
@@ -58,8 +60,36 @@ def difference_beside_stock(launcher, model, tp=3, **options):
     return fmean(engine.gaps(one, scores(tp, "1"))), stock
 
 
+def pooled(launcher, model, tp):
+    """Embeddings, or a reranker's scores."""
+
+    def numbers(tp):
+        llm = engine.start(model, tensor_parallel_size=tp, runner="pooling", kv_cache_memory_bytes=None)
+        texts = ["Paris is the capital of France.", "A heron stands in the river."]
+        if "cross-encoder" in model:
+            return [each.outputs.score for each in llm.score("Where is Paris?", texts, use_tqdm=False)]
+        return [x for each in llm.embed(texts, use_tqdm=False) for x in each.outputs.embedding]
+
+    return max(engine.gaps(launcher.run(numbers, 1, 1), launcher.run(numbers, 1, tp))), TOLERANCE
+
+
+def red_square():
+    """Options with which SmolVLM is asked for a colour."""
+    from PIL import Image
+
+    prompt = {
+        "prompt": "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:",
+        "multi_modal_data": {"image": Image.new("RGB", (64, 64), "red")},
+    }
+    return {
+        "prompts": [prompt],
+        "mm_processor_kwargs": {"do_image_splitting": False},
+        "limit_mm_per_prompt": {"image": 1},
+    }
+
+
 def cases():
-    """Each name, platform, comparison, maker of the model, and options."""
+    """Each name, platform, comparison, model or its maker, and options."""
     for family, settings in families.FAMILIES.items():
         if family not in SPARSE:
             options = LONG_STEP if any("expert" in key for key in settings) else {}
@@ -71,7 +101,17 @@ def cases():
     for family, sizes in UNLISTED.items():
         yield family, "sim-h100", difference, functools.partial(saved, family, **sizes), {}
     for model, tp in REAL.items():
-        yield model, "sim-h100", difference, model.strip, {"tp": tp, "prompts": ["The capital of France is"]}
+        yield model, "sim-h100", difference, model, {"tp": tp, "prompts": ["The capital of France is"]}
+    yield SMOL_VLM, "sim-h100", difference, SMOL_VLM, {"tp": 5, **red_square()}
+    for model in ENCODERS:
+        yield model, "sim-h100", pooled, model, {"tp": 5}
+    yield (
+        "kimi_k25",
+        "sim-h100",
+        difference,
+        lambda: tiny("kimi_k25"),
+        LONG_STEP | {"language_model_only": True},
+    )
     for format in FORMATS:
         for platform in ("sim-h100", "sim-3090"):
             rounds = "w8a8" in format or ("fp8" in format and platform == "sim-h100")
@@ -87,7 +127,7 @@ def main(pattern=""):
         for name, platform, comparison, make, options in cases():
             if re.search(pattern, name):
                 signal.alarm(TIMEOUT)
-                found, allowed = comparison(launcher(platform), make(), **options)
+                found, allowed = comparison(launcher(platform), make() if callable(make) else make, **options)
                 failed += not found <= allowed
                 verdict = "<=" if found <= allowed else "OVER"
                 print(f"{name:38} {platform:9} {found:.1e} {verdict} {allowed:.1e}", flush=True)

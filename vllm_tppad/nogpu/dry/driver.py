@@ -59,6 +59,12 @@ def install(gpu: Gpu) -> None:
         """This kernel library asks the driver through an extension of its own."""
         module.DeviceInfo._get_value = lambda self: humming_properties
 
+    @wrapt.when_imported("vllm._custom_ops")
+    def answer_vllm(module: Any) -> None:
+        """Without a driver, its extension would end the process."""
+        shared_memory = properties.shared_memory_per_block_optin
+        module.get_max_shared_memory_per_block_device_attribute = lambda device: shared_memory
+
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language.extra import libdevice
-from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
@@ -43,8 +42,9 @@ def install() -> None:
     np.seterr(all="ignore")  # kernels compute with the infinities in lanes that they mask
     interpreter.InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
     interpreter.InterpretedFunction.constexprs = property(_constexprs)
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # here one kernel ends before the next begins
     for name, function in _LIBDEVICE.items():
-        for library in (libdevice, cuda_libdevice):
+        for library in (libdevice, cuda.libdevice):
             setattr(library, name, functools.partial(_elementwise, function))
 
 

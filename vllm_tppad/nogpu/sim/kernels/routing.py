@@ -104,6 +104,33 @@ def sort_by_expert(
     num_tokens_post_pad.fill_(block * block_size)
 
 
+@op("_moe_C::moe_lora_align_block_size", tuning="num_experts")
+def sort_by_adapter_and_expert(
+    topk_ids: Tensor,
+    token_lora_mapping: Tensor,
+    block_size: int,
+    max_loras: int,
+    max_num_tokens_padded: int,
+    max_num_m_blocks: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    adapter_enabled: Tensor,
+    lora_ids: Tensor,
+    maybe_expert_map: Tensor | None,
+) -> None:
+    """The same for each adapter in use, over its own tokens."""
+    orders, owners = (
+        sorted_token_ids.view(max_loras, max_num_tokens_padded),
+        experts_ids.view(max_loras, max_num_m_blocks),
+    )
+    for adapter in set(lora_ids.tolist()) - {-1}:
+        if adapter_enabled[adapter]:
+            own = topk_ids.where(token_lora_mapping[: len(topk_ids), None] == adapter, -1)
+            count = num_tokens_post_pad[adapter : adapter + 1]
+            sort_by_expert(own, block_size, orders[adapter], owners[adapter], count, maybe_expert_map)
+
+
 def pairs_by_expert(
     sorted_token_ids: Tensor, expert_ids: Tensor, padded_count: Tensor, block_size: int, pairs: int
 ) -> Iterator[tuple[int, Tensor]]:
