@@ -41,13 +41,24 @@ def test_a_draft_that_is_told_to_take_one_rank_is_still_built_on_all(exact, one_
 
 def test_a_pipelines_last_stage_builds_its_own_embedding_for_the_draft(exact):
     draft = {"method": "eagle3", "model": eagle(3), "num_speculative_tokens": 2}
-    exact(tiny("llama"), 3, "sim-h100", pipeline_parallel_size=2, speculative_config=draft)
+    exact(tiny("qwen3"), 3, "sim-h100", pipeline_parallel_size=2, speculative_config=draft)
 
 
 def test_a_drafts_experts_are_split_over_data_parallel_ranks_too(exact):
     options = {"data_parallel_size": 3, "distributed_executor_backend": "external_launcher"}
     draft = {"method": "mtp", "num_speculative_tokens": 1}
     exact(with_mtp(tiny("glm4_moe", num_hidden_layers=2)), 1, speculative_config=draft, **options)
+
+
+def test_a_separate_model_that_is_told_to_take_one_rank(exact, one_rank):
+    check(
+        exact,
+        one_rank,
+        tiny("qwen3"),
+        method="draft_model",
+        model=tiny("llama"),
+        draft_tensor_parallel_size=1,
+    )
 
 
 def test_dflash_keeps_the_same_heads_in_each_layer(exact, one_rank):
