@@ -6,7 +6,8 @@ It builds the last rank on the dry GPU, with the plugin off and on:
 - every architecture in vLLM's registry, and every config in FOLDER, as it is;
 - a dense, an MoE, an MLA and a hybrid model in every format, on four GPUs;
 - every unquantised one of those in each way that a format may be cut. These are built only if the plugin
-  lays them out or objects to their config, since nothing else of it changes a shape.
+  lays them out or objects to their config, since nothing else of it changes a shape. An MTP class is left out
+  of this part: it reads its target's config, which is here too, and is laid out whenever that is.
 
 The exceptions are those in `stock_is_wrong`, which reads stock's own layers and not the plugin's rules.
 """
@@ -62,7 +63,8 @@ def stock_is_wrong(model, block):
             if width % columns:
                 return "FP4 experts are cut inside a group"
             if (
-                width % 64
+                columns == 16
+                and width % 64
                 and getattr(layer.quant_method, "experts_cls", type).__name__ == "FlashInferExperts"
             ):
                 return "NVFP4 experts do not fill the tiles of their scales"
@@ -179,7 +181,7 @@ def main():
         list(
             pool.map(run, [(n, f, gpu, tp) for n in SAMPLES for f in formats for gpu in GPUS for tp in SIZES])
         )
-        list(pool.map(run_cut, configs))
+        list(pool.map(run_cut, [name for name in configs if "MTP" not in name]))
     print(dict(Counter(verdict for verdict, _ in cells.values())))
     unexpected = [(cell, result) for cell, result in cells.items() if result[0] in ("differs", "breaks")]
     for cell, result in unexpected:
