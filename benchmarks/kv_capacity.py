@@ -11,6 +11,7 @@ from harness import padding, sizes, stock
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.tools import machine
 
 DEFAULT_MODELS = ("Llama-3.1-70B", "Gemma-3-27B", "gpt-oss-120b", "Qwen3.5-27B", "Qwen3-235B-A22B")
 OPTIONS = {"kv_cache_memory_bytes": 32 << 30, "enforce_eager": True, "distributed_executor_backend": "mp"}
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=32768, help="tokens a request")
     args = parser.parse_args()
     rows = []
-    with common.launch("h100", verbose=False) as dry, common.progress() as step:
+    with machine.launch("h100", verbose=False) as dry, common.progress() as step:
         for name in args.models:
             step(f"Planning {name}")
             planned = compare(dry, sizes.MODELS[name], args.tp, args.context)

@@ -1,6 +1,6 @@
 """Time a decoder layer on one GPU at the slowest rank's shapes, for each layout and each candidate unit.
 
-It needs only torch, and leaves out communication. With `--computed` it needs nothing and runs nothing.
+It needs only torch, and leaves out communication.
 """
 
 import argparse
@@ -8,25 +8,15 @@ from dataclasses import replace
 
 from harness import shapes, sizes
 
-from vllm_tppad.layout.spans import deal
+from vllm_tppad.layout.spans import partition
 
 UNITS = (256, 128, 64, 32, 16, 8, 1)  # of MLP columns
 DENSE = [name for name, config in sizes.MODELS.items() if config["model_type"] == "llama"]
 
 
-def print_computed(config: sizes.Config, counts: list[int]) -> None:
-    print("Computed: our decode speed over each alternative's, if only reading weights takes time.")
-    for devices in counts:
-        read = {
-            name: shape.decode_values(config) for name, shape in shapes.of_layouts(config, devices).items()
-        }
-        ours = read.pop("tppad")
-        print(f"{devices:>3} GPUs:", "  ".join(f"{name} {other / ours:.2f}x" for name, other in read.items()))
-
-
 def candidates(config: sizes.Config, devices: int) -> dict[str, shapes.Shape]:
     layouts = shapes.of_layouts(config, devices)
-    widths = {unit: deal(config["intermediate_size"], unit, devices)[0].built for unit in UNITS}
+    widths = {unit: partition(config["intermediate_size"], unit, devices)[0].padded_size for unit in UNITS}
     return layouts | {f"unit {unit}": replace(layouts["tppad"], columns=widths[unit]) for unit in UNITS}
 
 
@@ -34,7 +24,7 @@ def print_measured(config: sizes.Config, counts: list[int], device: str, shrink:
     from harness.decoder_layer import STEPS, Timer
 
     timer = Timer(config, device, shrink)
-    print(f"\nMeasured on {timer.device_name}: milliseconds a layer, and in brackets that over tppad's.")
+    print(f"Measured on {timer.device_name}: milliseconds a layer, and in brackets that over tppad's.")
     if shrink > 1:
         print(
             f"The hidden size and the lengths are divided by {shrink}: this only shows that the script runs."
@@ -58,14 +48,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--shrink", type=int, metavar="N", help="divide sizes by this; by default 64 on the CPU"
     )
-    parser.add_argument("--computed", action="store_true", help="print only the computed ratios")
     args = parser.parse_args(arguments)
     shrink = {"cuda": 1, "cpu": 64}[args.device] if args.shrink is None else args.shrink
     if min(args.gpus) < 2 or not 1 <= shrink <= 1024:
         parser.error("--gpus must be at least 2, and --shrink from 1 to 1024.")
-    print_computed(sizes.MODELS[args.model], args.gpus)
-    if not args.computed:
-        print_measured(sizes.MODELS[args.model], args.gpus, args.device, shrink)
+    print_measured(sizes.MODELS[args.model], args.gpus, args.device, shrink)
 
 
 if __name__ == "__main__":

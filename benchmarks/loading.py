@@ -13,6 +13,7 @@ from harness import sizes, stock
 
 from vllm_tppad import nogpu
 from vllm_tppad.cli import common
+from vllm_tppad.tools import machine, text
 
 EVEN = (2, 4, 8)
 
@@ -41,7 +42,7 @@ def main() -> None:
     switch = {below: stock.OFF, args.tp: stock.ON, above: stock.OFF}
     config = sizes.MODELS["Llama-3.1-8B"] | {"num_hidden_layers": args.layers}
     loads: dict[int, list[dict[str, float]]] = {tp: [] for tp in switch}
-    with sizes.saved(config) as folder, common.launch(nogpu.CPU, False) as cpu, common.progress() as step:
+    with sizes.saved(config) as folder, machine.launch(nogpu.CPU, False) as cpu, common.progress() as step:
         step("Writing the checkpoint")
         (total,) = cpu.run(write, 1, folder)
         step("Looking for copies")
@@ -52,16 +53,16 @@ def main() -> None:
                 loads[tp] += cpu.run(load, tp, "timed", folder, env=env)
 
     typical = {tp: {key: median(run[key] for run in runs) for key in runs[0]} for tp, runs in loads.items()}
-    print(f"A checkpoint of {common.size(total)}, in the page cache. Medians over ranks and repeats.")
+    print(f"A checkpoint of {text.size(total)}, in the page cache. Medians over ranks and repeats.")
     common.print_table(
         ("Layout", "Weights", "Seconds", "Range", "Peak memory", "Largest copy"),
         (
             (
                 f"{'tppad' if tp == args.tp else 'stock'} TP {tp}",
-                common.size(typical[tp]["weights"]),
+                text.size(typical[tp]["weights"]),
                 f"{typical[tp]['seconds']:.2f}",
                 " to ".join(f"{pick(run['seconds'] for run in runs):.2f}" for pick in (min, max)),
-                common.size(typical[tp]["peak"]),
+                text.size(typical[tp]["peak"]),
                 f"{copies[tp]:,} B",
             )
             for tp, runs in loads.items()

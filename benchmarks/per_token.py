@@ -13,10 +13,11 @@ from harness.sizes import Config
 
 import vllm_tppad
 from vllm_tppad import nogpu
-from vllm_tppad.cli import common, models
-from vllm_tppad.cli.checkpoint import Checkpoint
+from vllm_tppad.cli import common
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.tools import machine, models
+from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
 PLUGIN, STAND_INS = Path(vllm_tppad.__file__).parent, Path(nogpu.__file__).parent
 
@@ -51,7 +52,7 @@ def profile(model: str | Path, overrides: Config | None = None) -> dict[str, Cal
     return {"starting": Calls.of(starting), "generating": Calls.of(generating)}
 
 
-def profile_zero_padded(cpu: Launcher, model: models.Model, tp: int) -> list[dict[str, Calls]]:
+def profile_zero_padded(cpu: Launcher, model: models.ModelSource, tp: int) -> list[dict[str, Calls]]:
     from harness import padded_copy  # imports torch
 
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as copy:
@@ -67,7 +68,7 @@ def main() -> int:
     parser.add_argument("-tp", type=int, required=True, choices=range(2, 9))
     parser.add_argument("--zero-padded", action="store_true", help="also profile stock vLLM on a padded copy")
     args = parser.parse_args()
-    with models.resolve(args.model) as model, common.launch(nogpu.CPU, verbose=False) as cpu:
+    with models.resolve(args.model) as model, machine.launch(nogpu.CPU, verbose=False) as cpu:
         ranks = cpu.run(profile, args.tp, model.location, env=stock.ON)
         padded = profile_zero_padded(cpu, model, args.tp) if args.zero_padded else []
     common.print_table(

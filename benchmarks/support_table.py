@@ -10,8 +10,8 @@ Cells = Mapping[tuple[str, int], Mapping[str, Any]]
 
 # How far the tests verify each text model type. docs/support.md explains the words.
 VERIFIED = {
-    "weights": "llama granitemoe",
-    "engine": """mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite cohere2 olmo2 olmo3 mixtral qwen2_moe
+    "engine": """llama granitemoe
+        mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite cohere2 olmo2 olmo3 mixtral qwen2_moe
         qwen3_moe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe gpt_oss llama4_text olmoe minimax_m2 qwen3_next
         qwen3_5_text qwen3_5_moe_text nemotron_h granitemoehybrid gemma4_text qwen2_5_vl qwen3_vl_text""",
     "loaders": "deepseek_v32 glm_moe_dsa deepseek_v4 deepseek_v41_text kimi_linear",

@@ -1,6 +1,6 @@
 """Build every model of a folder at every TP size on the dry H100, and plan its KV cache.
 
-    python benchmarks/sweep.py CONFIGS results.jsonl [--table docs/support.md]
+    python benchmarks/sweep.py [--fetch] CONFIGS results.jsonl [--table docs/support.md]
 
 CONFIGS holds one folder a model, each with a config.json. Cells already in the results are skipped.
 """
@@ -28,7 +28,7 @@ OPTIONS = {
 
 
 def first_rank(model: Path, tp: int) -> tuple[build.Rank, list[int] | None]:
-    from vllm_tppad.patches.stamp import layout_of
+    from vllm_tppad.patches.config.metadata import layout_of
 
     config = build.configure(model, tp, **OPTIONS)
     layout = layout_of(config.model_config)
@@ -56,16 +56,30 @@ def measure(launcher: Launcher, model: Path, tp: int) -> dict[str, object]:
     }
 
 
+def fetch(configs: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    for hub_id in Path(__file__).with_name("models.txt").read_text().split():
+        folder = configs / hub_id.replace("/", "--")
+        if not (folder / "config.json").exists():
+            snapshot_download(
+                hub_id, allow_patterns=["config.json", "hf_quant_config.json"], local_dir=folder
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("configs", type=Path)
     parser.add_argument("results", type=Path, help="JSON lines, appended to")
+    parser.add_argument("--fetch", action="store_true", help="first download the configs of models.txt")
     parser.add_argument("--tp", type=int, nargs="+", default=SIZES)
     parser.add_argument("--only", default="*", help="a glob over the models' folder names")
     parser.add_argument("--retry", action="store_true", help="run the cells that failed again")
     parser.add_argument("--jobs", type=int, default=2, help="cells at once")
     parser.add_argument("--table", type=Path, help="a Markdown page whose generated table to replace")
     args = parser.parse_args()
+    if args.fetch:
+        fetch(args.configs)
     args.results.touch()
     cells = {(row["model"], row["tp"]): row for row in map(json.loads, args.results.read_text().splitlines())}
     models = sorted(path.parent for path in args.configs.glob(f"{args.only}/config.json"))

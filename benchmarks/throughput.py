@@ -20,9 +20,11 @@ from harness.cluster import Cluster
 from harness.contest import Contest, Row
 
 from vllm_tppad import nogpu
-from vllm_tppad.cli import common, footprint, models
-from vllm_tppad.cli.checkpoint import Checkpoint
-from vllm_tppad.layout.model import Model
+from vllm_tppad.cli import common
+from vllm_tppad.layout.model import ModelSizes
+from vllm_tppad.tools import errors, machine, models, text
+from vllm_tppad.tools.verify import footprint
+from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
 CPU_KV_TOKENS = 384  # a CPU rank's cache is what this many tokens of the whole model take
 GPU_OPTIONS = {"enforce_eager": False, "max_num_batched_tokens": None, "block_size": None}  # vLLM's defaults
@@ -52,8 +54,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     for flag in ("repeats", "layers", "kv_cache_memory_bytes", "nnodes"):
         if vars(args)[flag] is not None and vars(args)[flag] < 1:
             parser.error(f"--{flag.replace('_', '-')} must be at least 1.")
-    if not 2 <= args.gpus <= common.MOST_GPUS:
-        parser.error(f"--gpus must be from 2 to {common.MOST_GPUS}.")
+    if not 2 <= args.gpus <= machine.MOST_GPUS:
+        parser.error(f"--gpus must be from 2 to {machine.MOST_GPUS}.")
     if args.nnodes > 1 and not (args.all2all and args.master_addr):
         parser.error("--nnodes needs --all2all and --master-addr.")
     if args.gpus % args.nnodes or not 0 <= args.node_rank < args.nnodes:
@@ -63,10 +65,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def survey(folder: Path, options: dict[str, Any]) -> tuple[Model, int, int]:
+def survey(folder: Path, options: dict[str, Any]) -> tuple[ModelSizes, int, int]:
     """In a launcher's process: the model's axes, its context, and the KV bytes of a token on one rank."""
     from vllm_tppad.nogpu.dry.build import configure
-    from vllm_tppad.patches.config import describe
+    from vllm_tppad.patches.config.sizes import describe
 
     config = configure(folder, **options).model_config
     values = (
@@ -76,10 +78,10 @@ def survey(folder: Path, options: dict[str, Any]) -> tuple[Model, int, int]:
 
 
 def run(args: argparse.Namespace) -> list[Row]:
-    here, found = args.gpus // args.nnodes, [] if args.cpu else common.local_gpus()
+    here, found = args.gpus // args.nnodes, [] if args.cpu else machine.local_gpus()
     on_gpus = len(found) >= here
     if args.all2all and not (on_gpus or args.cpu):  # on CPU ranks, vLLM uses one backend whichever is named
-        raise common.Failure(f"--all2all needs {here} GPUs on this machine, and it has {len(found)}.")
+        raise errors.Failure(f"--all2all needs {here} GPUs on this machine, and it has {len(found)}.")
     device = found[0][0] if on_gpus else "CPU ranks"
     options: dict[str, Any] = {
         "dtype": (args.dtype or ("auto" if on_gpus else "float32")).strip().lower(),
@@ -89,7 +91,7 @@ def run(args: argparse.Namespace) -> list[Row]:
     }
     with (
         models.resolve(args.model, args.revision) as model,
-        common.launch(None if on_gpus else nogpu.CPU, args.verbose) as launcher,
+        machine.launch(None if on_gpus else nogpu.CPU, args.verbose) as launcher,
         tempfile.TemporaryDirectory() as folder,
     ):
         checkpoint = Checkpoint(model, args.layers, Path(folder))
@@ -99,11 +101,11 @@ def run(args: argparse.Namespace) -> list[Row]:
             if not on_gpus:
                 launcher.run(footprint.measure, 1, checkpoint.folder, 1, options)[0].require_host(here)
         if args.all2all and not any(axis.kind == "experts" for axis in axes.axes):
-            raise common.Failure(f"--all2all needs a mixture of experts, and {args.model} has none.")
+            raise errors.Failure(f"--all2all needs a mixture of experts, and {args.model} has none.")
         checkpoint.fetch_weights()
         kv_bytes = args.kv_cache_memory_bytes or (None if on_gpus else CPU_KV_TOKENS * token_bytes)
         options |= checkpoint.options | {"kv_cache_memory_bytes": kv_bytes} | (GPU_OPTIONS if on_gpus else {})
-        memory = f"{common.size(kv_bytes)} of KV cache" if kv_bytes else "vLLM's default share of its memory"
+        memory = f"{text.size(kv_bytes)} of KV cache" if kv_bytes else "vLLM's default share of its memory"
         print(f"Running {args.model} on {args.gpus} {device} (GPUs here: {len(found)}), each with {memory}.")
         requests = (workload.ON_GPUS if on_gpus else workload.ON_CPUS).within(context)
         with common.progress() as step:
@@ -123,7 +125,7 @@ def main(arguments: list[str] | None = None) -> int:
     except Exception as error:
         if args.verbose:
             raise
-        print(f"throughput.py: {common.one_line(error)}", file=sys.stderr)
+        print(f"throughput.py: {errors.one_line(error)}", file=sys.stderr)
         return 2
     if args.json:
         args.json.write_text(json.dumps(rows, indent=2) + "\n")

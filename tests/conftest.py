@@ -1,5 +1,10 @@
 """Warm launchers, each started by the first test that needs it, and the comparison with one rank."""
 
+import hashlib
+import pickle
+from pathlib import Path
+
+import cloudpickle
 import pytest
 
 from vllm_tppad.nogpu import engine
@@ -40,15 +45,21 @@ def sim(launcher):
 
 
 @pytest.fixture(scope="session")
-def one_rank(launcher):
-    """A model's result on one rank, with the plugin off."""
-    results = {}
+def one_rank(launcher, tmp_path_factory, worker_id):
+    """A model's result on one rank, with the plugin off. The session's processes share the results."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
 
     def run(model, on="cpu", **options):
         options = engine.unsplit(options)
-        if (key := repr((model, on, options))) not in results:
-            results[key] = engine.run(launcher(on), model, 1, env={"VLLM_TPPAD": "0"}, **options)
-        return results[key]
+        # Each process writes its own copy of a tiny checkpoint, so a folder counts by its contents.
+        contents = [file.read_bytes() for file in sorted(Path(model).glob("*.*"))] or model
+        file = shared / hashlib.sha256(cloudpickle.dumps((contents, on, options))).hexdigest()
+        if not file.exists():
+            result = engine.run(launcher(on), model, 1, env={"VLLM_TPPAD": "0"}, **options)
+            (own / "result").write_bytes(pickle.dumps(result))
+            (own / "result").replace(file)  # whole, or not at all
+        return pickle.loads(file.read_bytes())
 
     return run
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import dequantised, files, quantised, tiny, with_mtp
-from tests.checkpoints.quantise import PROJECTION
+from tests.checkpoints import dequantized, files, quantized, tiny, with_mtp
+from tests.checkpoints.quantize import PROJECTION
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.dry.build import configure
 
@@ -35,14 +35,14 @@ def distance_from_transformers(result, folder):
         ("gpt_oss", "mxfp4", 1, {}),
     ],
 )
-def test_a_quantised_model_equals_its_dequantised_copy(cpu, family, format, tp, sizes):
+def test_a_quantized_model_equals_its_dequantized_copy(cpu, family, format, tp, sizes):
     model = tiny(family, num_hidden_layers=2, **sizes)
-    result = engine.run(cpu, quantised(model, format), tp, max_tokens=2)
-    assert distance_from_transformers(result, dequantised(model, format)) < 1e-4
+    result = engine.run(cpu, quantized(model, format), tp, max_tokens=2)
+    assert distance_from_transformers(result, dequantized(model, format)) < 1e-4
     assert distance_from_transformers(result, model) > 1e-2
 
 
-def test_quantising_at_load_time_rounds_to_fp8(cpu):
+def test_quantizing_at_load_time_rounds_to_fp8(cpu):
     model = tiny("mixtral", num_hidden_layers=2)
     config, clipped = files.read(model)
     rounded = dict(clipped)

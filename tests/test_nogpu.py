@@ -14,7 +14,8 @@ import pytest
 from tests.checkpoints import tiny
 from tests.sizes import LLAMA_70B
 from tests.test_checkpoints import distance_from_transformers
-from vllm_tppad import PLATFORM, gpus
+from vllm_tppad import gpus
+from vllm_tppad.envs import PLATFORM
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.dry import build

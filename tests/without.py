@@ -4,13 +4,13 @@ import importlib
 
 
 def without(name):
-    """A function that removes the wrapper `module.function` of `vllm_tppad` from its module's seams."""
+    """A function that removes the wrapper `module.function` of `vllm_tppad` from its module's patches."""
 
     def remove():
         module, _, function = f"vllm_tppad.{name}".rpartition(".")
-        seams = importlib.import_module(module).seams
-        kept = [seam for seam in seams if seam.wrapper.__name__ != function]
-        assert len(kept) < len(seams), name
-        seams[:] = kept
+        patches = importlib.import_module(module).patches
+        kept = [patch for patch in patches if patch.wrapper.__name__ != function]
+        assert len(kept) < len(patches), name
+        patches[:] = kept
 
     return remove

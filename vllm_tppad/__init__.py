@@ -1,34 +1,26 @@
 """Serve a model with vLLM on any number of GPUs. These are the entry points that vLLM calls."""
 
+import functools
 import os
 
-SWITCH = "VLLM_TPPAD"
-PLATFORM = "VLLM_TPPAD_PLATFORM"
-
-
-def enabled() -> bool:
-    """Whether `VLLM_TPPAD` leaves the plugin on."""
-    value = os.environ.get(SWITCH, "").strip().lower()
-    if value not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError(f"{SWITCH}={value!r} is neither on (1) nor off (0).")
-    return value not in ("0", "false", "no", "off")
+from vllm_tppad import envs
 
 
 def register() -> None:
     """Called by vLLM in each of its processes."""
-    from vllm import envs
+    from vllm.envs import environment_variables
 
-    for name in (SWITCH, PLATFORM):  # or vLLM reports them as unknown
-        envs.environment_variables.setdefault(name, lambda name=name: os.environ.get(name))
-    if enabled():
-        from vllm_tppad import patches
+    for name in (envs.SWITCH, envs.PLATFORM, envs.ALLOW_UNTESTED):  # or vLLM reports them as unknown
+        environment_variables.setdefault(name, functools.partial(os.getenv, name))
+    if envs.enabled():
+        from vllm_tppad import plugin
 
-        patches.register()
+        plugin.register()
 
 
 def platform() -> str | None:
     """The no-GPU platform that `VLLM_TPPAD_PLATFORM` asks for, if any."""
-    if not (name := os.environ.get(PLATFORM, "").strip()):
+    if not (name := os.environ.get(envs.PLATFORM, "").strip()):
         return None
     from vllm_tppad import nogpu
 

@@ -5,7 +5,11 @@ class Refused(ValueError):
     """This configuration cannot be shown to be exact, so it does not start."""
 
 
-class SeamMoved(RuntimeError):
+class LayoutMismatch(Refused):
+    """A model was not built as its config led us to decide, or not alike on every rank."""
+
+
+class PatchTargetMissing(RuntimeError):
     """The installed vLLM lacks a function that this configuration needs us to wrap."""
 
 

@@ -12,11 +12,11 @@ from harness import stock
 from harness.cluster import Cluster
 from harness.sizes import Config
 from harness.workload import Measured, Workload, measure
-from vllm_tppad.cli.checkpoint import Checkpoint
-from vllm_tppad.cli.common import one_line
-from vllm_tppad.layout.model import Model
+from vllm_tppad.layout.model import ModelSizes
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.tools.errors import one_line
+from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
 Row = dict[str, Any]
 ROUNDING = 0.2  # below float32, how far a fixed token's log-probability may move on average
@@ -49,7 +49,7 @@ class Contest:
     step: Callable[[str], None]
     first: Measured | None = field(default=None, init=False)
 
-    def layouts(self, model: Model) -> list[Row]:
+    def layouts(self, model: ModelSizes) -> list[Row]:
         source, tp = self.checkpoint.folder, self.devices
         ours = Entry("tppad", f"TP {tp}", source, {"tensor_parallel_size": tp}, stock.ON, required=True)
         smaller = self._stock("stock-tp", stock.tp_sizes(model, tp)[0], 1)

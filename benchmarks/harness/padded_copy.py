@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from harness import padding
 from harness.sizes import Config
-from vllm_tppad.cli import models
+from vllm_tppad.tools import models
 
 # The names of the tensors that grow, what they grow with, and along which dimension.
 _AXES = (
@@ -32,7 +32,7 @@ def write(source: Path, config: Config, tp: int, folder: Path) -> Config:
     names = [name for shard in shards for name in safe_open(shard, "pt").keys()]  # noqa: SIM118
     missing = [pattern for pattern, _, _ in _AXES if not any(re.search(pattern, name) for name in names)]
     if missing or any(config.get(key) for key in _OTHER_KINDS):
-        raise ValueError("This benchmark pads only unquantised text models with Llama's tensor layout.")
+        raise ValueError("This benchmark pads only unquantized text models with Llama's tensor layout.")
     sizes = padding.padded_sizes(config, tp)
     for shard in shards if sizes else ():
         tensors = {name: _padded(name, t, config, config | sizes, tp) for name, t in load_file(shard).items()}

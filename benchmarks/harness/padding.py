@@ -23,7 +23,7 @@ def padded_sizes(config: Config, tp: int) -> Config:
 def padded_width(width: int, tp: int) -> int:
     """Aligned like our own widest rank, so that neither side gets the better GEMM shape."""
     columns = Columns(width)
-    return width if columns.even(tp) else columns.spans(tp, 0)[0].built * tp
+    return width if columns.even(tp) else columns.spans(tp, 0)[0].padded_size * tp
 
 
 def head_size(config: Config) -> int:

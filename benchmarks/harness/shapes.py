@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from harness import padding, stock
 from harness.sizes import Config
-from vllm_tppad.layout import Layout, model
-from vllm_tppad.layout.formats import Quantisation
+from vllm_tppad.layout import model
 from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,6 @@ class Shape:
         heads = f"{self.query_heads:>3}/{self.kv_heads} heads"
         return f"TP {self.tp} x PP {self.pp}  {heads} {self.columns:>6} columns"
 
-    def decode_values(self, config: Config) -> float:
-        """The weights that one decode step reads in sequence: every layer's, then the output head's."""
-        attention = 2 * (self.query_heads + self.kv_heads) * config["head_dim"]
-        rows = config["num_hidden_layers"] * (attention + 3 * self.columns) + config["vocab_size"] / self.tp
-        return rows * config["hidden_size"]
-
 
 def of_layouts(config: Config, devices: int) -> dict[str, Shape]:
     """Of stock's pipelines, the one with the largest TP has the shortest step."""
@@ -41,13 +36,13 @@ def of_layouts(config: Config, devices: int) -> dict[str, Shape]:
     }
 
 
-def _axes(config: Config) -> model.Model:
+def _axes(config: Config) -> model.ModelSizes:
     heads = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
-    return model.read(config, [heads], Quantisation())
+    return model.read(config, [heads], Quantization())
 
 
-def _widest(axes: model.Model, tp: int, pp: int = 1) -> Shape:
+def _widest(axes: model.ModelSizes, tp: int, pp: int = 1) -> Shape:
     (heads,) = (axis.split for axis in axes.axes if isinstance(axis.split, Heads))
     (mlp,) = (axis for axis in axes.axes if axis.kind == "mlp")
     query, kv = heads.spans(tp, 0)[0]
-    return Shape(query.built, kv.built, max(Layout(axes, tp).widths(mlp, 0)), tp, pp)
+    return Shape(query.padded_size, kv.padded_size, max(Layout(axes, tp).widths(mlp, 0)), tp, pp)

@@ -1,17 +1,17 @@
 """What stock vLLM can do with N devices."""
 
-from vllm_tppad import SWITCH
-from vllm_tppad.layout import Layout
-from vllm_tppad.layout.model import Model
+from vllm_tppad.envs import SWITCH
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.model import ModelSizes
 
 ON, OFF = {SWITCH: "1"}, {SWITCH: "0"}  # the plugin, in an engine's environment
 
 
-def tp_sizes(model: Model, devices: int) -> list[int]:
+def tp_sizes(model: ModelSizes, devices: int) -> list[int]:
     """The sizes that it splits correctly, largest first."""
     return [tp for tp in range(devices, 0, -1) if not Layout(model, tp).uneven()]
 
 
-def pipelines(model: Model, devices: int) -> list[tuple[int, int]]:
+def pipelines(model: ModelSizes, devices: int) -> list[tuple[int, int]]:
     """Each TP and PP that use all the devices in several stages, largest TP first."""
     return [(tp, devices // tp) for tp in tp_sizes(model, devices - 1) if devices % tp == 0]

@@ -11,8 +11,9 @@ import throughput
 from harness import padded_copy, workload
 
 from tests.checkpoints import files, tiny
-from vllm_tppad.cli import common
 from vllm_tppad.nogpu import engine
+from vllm_tppad.patches import slicing
+from vllm_tppad.tools import machine
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def rows(cpu, monkeypatch, tmp_path):
     few = workload.Workload(short=workload.Requests(1, 4, 4), long=workload.Requests(8, 60, 4))
     monkeypatch.setattr(workload, "ON_CPUS", few)
     monkeypatch.setattr(throughput, "CPU_KV_TOKENS", 128)
-    monkeypatch.setattr(common, "launch", lambda *args: contextlib.nullcontext(cpu))
+    monkeypatch.setattr(machine, "launch", lambda *args: contextlib.nullcontext(cpu))
 
     def run(model, *flags):
         file = tmp_path / "rows.json"
@@ -81,10 +82,8 @@ def test_loading_copies_no_whole_tensor(cpu):
     smallest = min(tensor.nbytes for tensor in files.read(model)[1].values() if tensor.ndim == 2)
 
     def copying():
-        from vllm_tppad.patches import tensors
-
-        take = tensors.take
-        tensors.take = lambda tensor, *args: take(tensor.clone(), *args)
+        take = slicing.take
+        slicing.take = lambda tensor, *args: take(tensor.clone(), *args)
         return loading.load("largest_copy", model)
 
     assert max(cpu.run(loading.load, 3, "largest_copy", model)) < smallest <= min(cpu.run(copying, 3))

@@ -1,13 +1,13 @@
 """The arithmetic behind the alternatives."""
 
 import layer
-import pytest
 from harness import padding, shapes, sizes, workload
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_tppad.layout import Layout, model
-from vllm_tppad.layout.formats import Quantisation
+from vllm_tppad.layout import model
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.quantization import Quantization
 
 LLAMA_70B = sizes.MODELS["Llama-3.1-70B"]
 
@@ -17,7 +17,7 @@ LLAMA_70B = sizes.MODELS["Llama-3.1-70B"]
 def test_stock_splits_a_padded_model_and_an_even_one_is_not_padded(kv, group, eighths, vocabulary, tp):
     def uneven(config):
         heads = config["num_attention_heads"], config["num_key_value_heads"], 64
-        return Layout(model.read(config, [heads], Quantisation()), tp).uneven()
+        return Layout(model.read(config, [heads], Quantization()), tp).uneven()
 
     config = sizes.decoder("llama", "Llama", 2, 256, (kv * group, kv, 64), 8 * eighths, vocabulary)
     padded = padding.padded_sizes(config, tp)
@@ -33,11 +33,6 @@ def test_slowest_ranks_of_llama_70b_on_six():
         "stock-tp": shapes.Shape(16, 2, 7168, tp=4),
         "stock-pp": shapes.Shape(32, 4, 14336, tp=2, pp=3),
     }
-
-
-def test_one_rank_reads_every_weight_but_the_embedding():
-    whole = shapes.of_layouts(LLAMA_70B, 3)["stock-pp"]
-    assert whole.decode_values(LLAMA_70B) == pytest.approx(70.554e9 - 128256 * 8192, rel=1e-4)
 
 
 def test_the_layer_runs_at_every_shape(capsys):

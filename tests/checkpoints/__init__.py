@@ -3,19 +3,19 @@
 from tests.checkpoints.additions import dflash, eagle, lora, merged, with_mtp
 from tests.checkpoints.formats import FORMATS
 from tests.checkpoints.models import FAMILIES, tiny
-from tests.checkpoints.quantise import dequantised, quantised
+from tests.checkpoints.quantize import dequantized, quantized
 from tests.checkpoints.vision import image_prompt
 
 __all__ = [
     "FAMILIES",
     "FORMATS",
-    "dequantised",
+    "dequantized",
     "dflash",
     "eagle",
     "image_prompt",
     "lora",
     "merged",
-    "quantised",
+    "quantized",
     "tiny",
     "with_mtp",
 ]

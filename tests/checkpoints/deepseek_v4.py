@@ -114,7 +114,7 @@ OUTSIDE_TEXT_CONFIG = (
 FLOAT32 = ("hc_", "attn_sink", ".ape", "gate.bias")
 
 
-class Quantised(tuple):
+class Quantized(tuple):
     """The shape of a matrix that is stored with scales."""
 
 
@@ -141,7 +141,7 @@ def stored(c, name, shape):
     weight = random_tensor(name, shape)
     if name.endswith("tid2eid"):
         return {name: random_tensor(name, (shape[0], c.n_routed_experts)).topk(shape[1]).indices}
-    if not isinstance(shape, Quantised):
+    if not isinstance(shape, Quantized):
         return {name: weight if any(part in name for part in FLOAT32) else weight.bfloat16()}
     if ".experts." in name:
         rounded = round_matrix(weight, "mxfp4", (1, 32), seeded(name))
@@ -166,13 +166,13 @@ def block(c, experts):
     shapes = {
         "attn_norm.weight": (hidden,),
         "attn.attn_sink": (c.num_attention_heads,),
-        "attn.wq_a": Quantised((c.q_lora_rank, hidden)),
+        "attn.wq_a": Quantized((c.q_lora_rank, hidden)),
         "attn.q_norm.weight": (c.q_lora_rank,),
-        "attn.wq_b": Quantised((heads, c.q_lora_rank)),
-        "attn.wkv": Quantised((c.head_dim, hidden)),
+        "attn.wq_b": Quantized((heads, c.q_lora_rank)),
+        "attn.wkv": Quantized((c.head_dim, hidden)),
         "attn.kv_norm.weight": (c.head_dim,),
-        "attn.wo_a": Quantised((c.o_groups * c.o_lora_rank, heads // c.o_groups)),
-        "attn.wo_b": Quantised((hidden, c.o_groups * c.o_lora_rank)),
+        "attn.wo_a": Quantized((c.o_groups * c.o_lora_rank, heads // c.o_groups)),
+        "attn.wo_b": Quantized((hidden, c.o_groups * c.o_lora_rank)),
         "ffn_norm.weight": (hidden,),
         "ffn.gate.weight": (experts, hidden),
         "ffn.gate.bias": (experts,),
@@ -180,7 +180,7 @@ def block(c, experts):
     }
     widths = {f"experts.{expert}": c.moe_intermediate_size for expert in range(experts)}
     for name, width in (widths | {"shared_experts": c.n_shared_experts * c.moe_intermediate_size}).items():
-        up, down = Quantised((width, hidden)), Quantised((hidden, width))
+        up, down = Quantized((width, hidden)), Quantized((hidden, width))
         shapes |= under(f"ffn.{name}", {"w1": up, "w2": down, "w3": up})
     rows = (2 + c.hc_mult) * c.hc_mult
     return shapes | mixer(c, "attn", rows, 3) | mixer(c, "ffn", rows, 3)
@@ -188,7 +188,7 @@ def block(c, experts):
 
 def indexer(c):
     return {
-        "attn.indexer.wq_b": Quantised((c.index_n_heads * c.index_head_dim, c.q_lora_rank)),
+        "attn.indexer.wq_b": Quantized((c.index_n_heads * c.index_head_dim, c.q_lora_rank)),
         "attn.indexer.weights_proj.weight": (c.index_n_heads, c.hidden_size),
     }
 
@@ -211,7 +211,7 @@ def v4_extras(c, index):
 
 
 def mtp(c):
-    square, norm = Quantised((c.hidden_size, c.hidden_size)), (c.hidden_size,)
+    square, norm = Quantized((c.hidden_size, c.hidden_size)), (c.hidden_size,)
     layer = block(c, c.n_routed_experts) | mixer(c, "head", c.hc_mult, 1)
     layer |= {
         "e_proj": square,
@@ -243,8 +243,8 @@ def v41_extras(c, index):
         rows = c.engram_num_embeddings[c.engram_layer_ids.index(index)]
         columns = (c.engram_max_ngram_size - 1) * c.engram_n_heads * c.engram_head_dim
         shapes |= {
-            "engram.embed": Quantised((rows, c.engram_head_dim)),
-            "engram.wkv": Quantised(((c.hc_mult + 1) * c.hidden_size, columns)),
+            "engram.embed": Quantized((rows, c.engram_head_dim)),
+            "engram.wkv": Quantized(((c.hc_mult + 1) * c.hidden_size, columns)),
             "engram.q_weight": (c.hc_mult, c.hidden_size),
             "engram.k_weight": (c.hc_mult, c.hidden_size),
         }
@@ -254,7 +254,7 @@ def v41_extras(c, index):
 def dspark(c):
     last = f"mtp.{c.num_nextn_predict_layers - 1}"
     shapes = {
-        "mtp.0.main_proj": Quantised((c.hidden_size, len(c.dspark_target_layer_ids) * c.hidden_size)),
+        "mtp.0.main_proj": Quantized((c.hidden_size, len(c.dspark_target_layer_ids) * c.hidden_size)),
         "mtp.0.main_norm.weight": (c.hidden_size,),
         f"{last}.norm.weight": (c.hidden_size,),
         f"{last}.markov_head.embed.weight": (c.vocab_size, c.dspark_markov_rank),

@@ -1,4 +1,4 @@
-"""Quantised formats: how each rounds a matrix, stores it, and declares itself in config.json."""
+"""Quantized formats: how each rounds a matrix, stores it, and declares itself in config.json."""
 
 # ruff: noqa: C408
 

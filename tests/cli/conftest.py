@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_tppad import cli
+from vllm_tppad.tools import machine
 
 
 @pytest.fixture
@@ -13,9 +14,9 @@ def command(launcher, monkeypatch, capsys, tmp_path_factory):
     `plan` asks for a launcher that is not warmed up, and gets the dry H100.
     """
     monkeypatch.setattr(
-        cli.common, "launch", lambda platform, verbose: nullcontext(launcher((platform or "h100").lower()))
+        machine, "launch", lambda platform, verbose: nullcontext(launcher((platform or "h100").lower()))
     )
-    monkeypatch.setattr(cli.common, "local_gpus", list)
+    monkeypatch.setattr(machine, "local_gpus", list)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
     def run(*arguments):

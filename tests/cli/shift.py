@@ -9,10 +9,10 @@ def shift_columns():
 
     spans = Columns.spans
 
-    def shifted(self, ranks, turn):
+    def shifted(self, ranks, rotation_index):
         return [
             dataclasses.replace(span, start=span.start or self.unit(ranks))
-            for span in spans(self, ranks, turn)
+            for span in spans(self, ranks, rotation_index)
         ]
 
     Columns.spans = shifted
@@ -24,14 +24,14 @@ def shift_heads():
 
     spans = Heads.spans
 
-    def shifted(self, ranks, turn):
+    def shifted(self, ranks, rotation_index):
         return [
             HeadSpans(
                 dataclasses.replace(query, start=self.query // self.kv), dataclasses.replace(kv, start=1)
             )
             if kv.start == 0
             else HeadSpans(query, kv)
-            for query, kv in spans(self, ranks, turn)
+            for query, kv in spans(self, ranks, rotation_index)
         ]
 
     Heads.spans = shifted

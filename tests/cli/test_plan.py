@@ -5,12 +5,12 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from tests.cli.test_errors import python
 from tests.sizes import AWQ, LLAMA_70B, QWEN3_NEXT, R1
 from tests.test_nogpu import saved
-from vllm_tppad import cli
 from vllm_tppad.nogpu.dry import build
+from vllm_tppad.tools import machine
 
 NEMO = LLAMA_70B | {
     "architectures": ["MistralForCausalLM"],
@@ -43,7 +43,7 @@ def test_a_config_that_asks_for_too_long_a_context(command, dry, tmp_path):
     assert all(len(line) <= 80 for line in ended.stdout.splitlines() if str(folder) not in line)
 
     options = {"max_model_len": -1, "gpu_memory_utilization": 1}
-    reserve = cli.common.choose_gpu("H100", None).working_memory
+    reserve = machine.choose_gpu("H100", None).working_memory
     rank = build.build(dry, folder, 2, **options)
     (engine,) = dry.run(lambda: build.plan_here(build.configure(folder, 2, **options), [rank], reserve), 1)
     assert f"fits is about {engine.max_model_len:,}." in text
@@ -59,9 +59,9 @@ def test_a_config_that_asks_for_too_long_a_context(command, dry, tmp_path):
         (lambda: tiny("nemotron_h"), 2, "DP 2 + EP"),
         (lambda: tiny("deepseek_v41"), 3, "TP 3"),
         (lambda: tiny("qwen2_5_vl"), 3, "TP 3"),
-        (lambda: quantised(tiny("qwen3"), "awq"), 3, "TP 3"),
+        (lambda: quantized(tiny("qwen3"), "awq"), 3, "TP 3"),
     ],
-    ids=["sliding", "pipeline", "sparse MLA", "delta net", "Mamba", "Engram", "vision", "quantised"],
+    ids=["sliding", "pipeline", "sparse MLA", "delta net", "Mamba", "Engram", "vision", "quantized"],
 )
 def test_weights_and_cache_are_the_engines(command, dry, model, gpus, layout):
     flags = "--kv-cache-memory-bytes", 1 << 30, "--max-model-len", 300
@@ -116,7 +116,7 @@ def test_a_layout_that_will_not_start_is_not_recommended(command, tmp_path):
 
 def test_a_second_run_builds_nothing_until_the_config_changes(command, monkeypatch, tmp_path):
     first = planned(command, saved(tmp_path, SMALL), "--gpus", 1)
-    monkeypatch.setattr(cli.common, "launch", None)
+    monkeypatch.setattr(machine, "launch", None)
     assert planned(command, tmp_path, "--gpus", 1, "--batch", 2) == first | {"batch": 2}
     assert command("plan", saved(tmp_path, SMALL | {"vocab_size": 256}), "--gpus", 1).code == 2
 
@@ -147,7 +147,7 @@ def test_what_vllm_cannot_read_is_one_line(command, tmp_path, config, flags, cau
 def test_an_even_split_that_stock_gets_wrong_needs_the_plugin(
     command, launcher, monkeypatch, tmp_path, config, gpu, flags, layout, change
 ):
-    monkeypatch.setattr(cli.common, "launch", lambda platform, verbose: nullcontext(launcher(gpu.lower())))
+    monkeypatch.setattr(machine, "launch", lambda platform, verbose: nullcontext(launcher(gpu.lower())))
     folder = saved(tmp_path, config | {"num_hidden_layers": 4})
     checked = command("check", folder, "--gpu", gpu, *flags).out
     assert "it needs vllm-tppad" in checked and change in checked

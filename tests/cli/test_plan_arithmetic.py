@@ -10,17 +10,18 @@ from tests.sizes import LLAMA_70B
 from vllm_tppad import gpus
 from vllm_tppad.cli import common
 from vllm_tppad.layout import model
-from vllm_tppad.layout.formats import Quantisation
 from vllm_tppad.layout.heads import Heads
-from vllm_tppad.plan import decode, diagram
-from vllm_tppad.plan.capacity import Capacity
-from vllm_tppad.plan.choice import Comparison
-from vllm_tppad.plan.splits import Split, candidates
-from vllm_tppad.plan.survey import Built, CacheGroup, Stage, Survey
+from vllm_tppad.layout.quantization import Quantization
+from vllm_tppad.tools import errors, machine
+from vllm_tppad.tools.plan import decode, diagram
+from vllm_tppad.tools.plan.capacity import Capacity
+from vllm_tppad.tools.plan.choice import Comparison
+from vllm_tppad.tools.plan.splits import Split, candidates
+from vllm_tppad.tools.plan.survey import Built, CacheGroup, Stage, Survey
 
 GIB = 1 << 30
 H100 = gpus.find("H100")
-LLAMA = model.read(LLAMA_70B, [(64, 8, 128)], Quantisation())
+LLAMA = model.read(LLAMA_70B, [(64, 8, 128)], Quantization())
 SURVEY = Survey(LLAMA, 131072, False, token_bytes=16384, experts=0, top_k=0)
 quick = settings(derandomize=True, max_examples=50, deadline=None)
 
@@ -123,12 +124,12 @@ def test_memory_as_people_write_it(text):
     ],
 )
 def test_a_local_gpu_keeps_its_own_memory(monkeypatch, device, name, link):
-    monkeypatch.setattr(common, "local_gpus", lambda: [(device, 48 * GIB), (device, 40 * GIB)])
-    gpu = common.choose_gpu(None, None)
+    monkeypatch.setattr(machine, "local_gpus", lambda: [(device, 48 * GIB), (device, 40 * GIB)])
+    gpu = machine.choose_gpu(None, None)
     assert (gpu.name, gpu.interconnect, gpu.memory) == (name, link, 40 * GIB)
 
 
 def test_an_unknown_local_gpu(monkeypatch):
-    monkeypatch.setattr(common, "local_gpus", lambda: [("Tesla T4", 16 * GIB)])
-    with pytest.raises(common.Failure, match="Tesla T4 is unknown"):
-        common.choose_gpu(None, None)
+    monkeypatch.setattr(machine, "local_gpus", lambda: [("Tesla T4", 16 * GIB)])
+    with pytest.raises(errors.Failure, match="Tesla T4 is unknown"):
+        machine.choose_gpu(None, None)

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from tests.cli.shift import shift_columns, shift_heads
 from tests.sizes import LLAMA_70B
 from tests.sweeps.families import WIDE_HEADS
 from tests.test_nogpu import saved
-from vllm_tppad.cli import compare, footprint
-from vllm_tppad.cli.checkpoint import first_layers
-from vllm_tppad.cli.common import Failure
+from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.verify import compare, footprint
+from vllm_tppad.tools.verify.checkpoint import first_layers
 
 
 def test_an_uneven_size_matches(command):
@@ -60,8 +60,8 @@ def test_wrong_arguments(command, flags, error):
     assert ran.code == 2 and error in ran.error
 
 
-def test_quantised_activations_are_judged_by_their_own_noise(command, monkeypatch):
-    model = quantised(tiny("llama", **WIDE_HEADS, head_dim=128), "ct_fp8_channel")
+def test_quantized_activations_are_judged_by_their_own_noise(command, monkeypatch):
+    model = quantized(tiny("llama", **WIDE_HEADS, head_dim=128), "ct_fp8_channel")
     ran = command("verify", model, "-tp", 3, "--simulate", "H100")
     assert ran.code == 0 and "Rounding alone" in ran.out
     monkeypatch.setattr(compare, "run", shifted_by(shift_columns))

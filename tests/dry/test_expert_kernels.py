@@ -3,6 +3,7 @@
 import pytest
 
 from tests import sizes
+from vllm_tppad.layout import messages
 from vllm_tppad.nogpu.dry import build
 
 OPTIONS = {"distributed_executor_backend": "mp", "enforce_eager": True, "max_model_len": 512}
@@ -12,7 +13,7 @@ STOCK = {"VLLM_TPPAD": "0"}
 def experts(config, tp, repack=False, **options):
     """In a launcher's process: each layer's width and kernel, and the line that is logged at start."""
     from vllm_tppad.nogpu.dry.worker import built
-    from vllm_tppad.patches.stamp import layout_of
+    from vllm_tppad.patches.config.metadata import layout_of
 
     config = build.configure(config, tp, **OPTIONS, **options)
     with built(config, 0, "cpu" if repack else "meta") as worker:
@@ -23,7 +24,7 @@ def experts(config, tp, repack=False, **options):
         (each.intermediate_size_per_partition, each.quant_method.experts_cls.__name__) for each in layers
     }
     layout = layout_of(config.model_config)
-    return found, layout and layout.summary()
+    return found, layout and messages.summary(layout)
 
 
 def run(launcher, config, tp, env=None, **options):

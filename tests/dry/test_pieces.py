@@ -3,7 +3,7 @@
 import numpy
 import pytest
 
-from tests.checkpoints import dflash, files, quantised, tiny, with_mtp
+from tests.checkpoints import dflash, files, quantized, tiny, with_mtp
 from tests.dry import pieces
 from vllm_tppad.nogpu.dry.build import configure
 
@@ -45,7 +45,7 @@ def test_more_ranks_than_output_groups(dry):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 def test_sparse_latent_attention(dry, family):
-    assert_pieces_add_up(dry, quantised(with_mtp(tiny(family)), "fp8_block"), 3, **BF16, **MTP)
+    assert_pieces_add_up(dry, quantized(with_mtp(tiny(family)), "fp8_block"), 3, **BF16, **MTP)
 
 
 @pytest.mark.parametrize("family", ["kimi_k3_vl", "kimi_k25"])
@@ -54,20 +54,20 @@ def test_kimi(dry, family):
 
 
 def test_mxfp4_experts_that_stock_splits_inside_a_block(dry):
-    folder = quantised(tiny("deepseek_v2", moe_intermediate_size=288, n_shared_experts=8), "ct_mxfp4")
+    folder = quantized(tiny("deepseek_v2", moe_intermediate_size=288, n_shared_experts=8), "ct_mxfp4")
     assert_pieces_add_up(dry, folder, 2, **BF16)
     with pytest.raises(AssertionError, match="routed_experts"):
         assert_pieces_add_up(dry, folder, 2, env={"VLLM_TPPAD": "0"}, **BF16)
 
 
 def test_a_delta_net_in_awq(dry):
-    config, tensors = files.read(folder := quantised(tiny("qwen3_5", linear_value_head_dim=128), "awq"))
+    config, tensors = files.read(folder := quantized(tiny("qwen3_5", linear_value_head_dim=128), "awq"))
     config["quantization_config"]["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "lm_head"]
     assert_pieces_add_up(dry, files.derive(folder, "ba", config, tensors), 3, **BF16)
 
 
 def shards(module):
-    """Each dequantised matrix that is split by columns or heads, split side first."""
+    """Each dequantized matrix that is split by columns or heads, split side first."""
     import torch
 
     from vllm_tppad.nogpu.cpu.quant import expert_weights
@@ -86,8 +86,8 @@ def shards(module):
 )
 def test_each_row_is_on_one_rank_bit_for_bit(dry, format):
     model = tiny("qwen2_moe", num_hidden_layers=1, hidden_size=512, num_attention_heads=4, num_experts=2)
-    (whole,) = pieces.on_every_rank(dry, quantised(model, format), 1, shards, **BF16)
-    ranks = pieces.on_every_rank(dry, quantised(model, format), 3, shards, **BF16)
+    (whole,) = pieces.on_every_rank(dry, quantized(model, format), 1, shards, **BF16)
+    ranks = pieces.on_every_rank(dry, quantized(model, format), 3, shards, **BF16)
     assert len(whole) == 5
     for name, matrix in whole.items():
         assert sorted(row.tobytes() for rank in ranks for row in rank[name]) == sorted(

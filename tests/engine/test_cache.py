@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from vllm_tppad.nogpu import engine
 
 SHARED = [(7 * i) % 200 + 3 for i in range(140)]
@@ -14,7 +14,7 @@ SPARE_RANK["layer_types"] = ["linear_attention", "linear_attention", "full_atten
 
 
 def inspect(worker):
-    """The layout's name and the layers that borrow. Also puts the pool through what only a GPU does."""
+    """The layout's name, and how many layers share a cache. Also grows the pool as only a GPU does."""
     from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
     from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache, pad_kv_cache_segments
 
@@ -27,7 +27,7 @@ def inspect(worker):
         growing = ExtensibleKVCache.__new__(ExtensibleKVCache)
         growing.size, growing.capacity_blocks = tensors[0].size, pool.num_blocks
         _, strides = growing._segments(tensors, layout)
-    assert sum(strides) <= pool.pipeline_stages[0].bytes_per_block
+        assert sum(strides) <= pool.pipeline_stages[0].bytes_per_block
     layers = config.compilation_config.static_forward_context.values()
     return layout.name, sum(bool(getattr(layer, "kv_sharing_target_layer_name", None)) for layer in layers)
 
@@ -72,31 +72,31 @@ def test_a_batch_with_chunked_prefill_and_prefix_caching(crowded, family):
 
 
 @pytest.mark.parametrize("asked", [None, "LBHNC"])
-@pytest.mark.parametrize(("sizes", "borrowed"), [({}, 0), (SPARE_RANK, 2)], ids=["rotating", "sitting out"])
-def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, borrowed, asked):
+@pytest.mark.parametrize(("sizes", "shared"), [({}, 0), (SPARE_RANK, 2)], ids=["rotating", "idle"])
+def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared, asked):
     layouts, counts = zip(
         *crowded(tiny("qwen3_5", **sizes), asked and {"VLLM_KV_CACHE_LAYOUT": asked}), strict=True
     )
     assert set(layouts) == {asked or "BLHNC"}
-    assert sum(counts) == borrowed
+    assert sum(counts) == shared
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
-def test_spare_ranks_sit_out_in_turn(exact, family):
+def test_spare_ranks_are_idle_in_turn(exact, family):
     """Two KV heads on three ranks. Repeating one would give twice one rank's cache."""
     whole, split = exact(tiny(family, num_hidden_layers=12, num_key_value_heads=2), 3, max_tokens=3)
     assert split.kv_tokens > 2.3 * whole.kv_tokens
 
 
 @pytest.mark.parametrize("family", ["nemotron_h", "granitemoehybrid"])
-def test_mamba_hybrids_borrow_too(exact, family):
+def test_mamba_hybrids_share_caches_too(exact, family):
     exact(tiny(family, num_key_value_heads=2), 3, max_tokens=3)
 
 
 @pytest.mark.parametrize("block", [(1, 32), (1, None)], ids=["groups", "channels"])
-def test_a_rank_that_sits_out_adds_nothing_in_an_integer_format(exact, block):
+def test_an_idle_rank_adds_nothing_in_an_integer_format(exact, block):
     """With one scale a channel, weights of zero bits stand for a negative number."""
-    exact(quantised(tiny("qwen3_5", num_key_value_heads=2), "ct_w8a16", block), 3, max_tokens=3)
+    exact(quantized(tiny("qwen3_5", num_key_value_heads=2), "ct_w8a16", block), 3, max_tokens=3)
 
 
 def test_a_hybrid_with_pipeline_parallelism(exact):

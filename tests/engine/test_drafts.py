@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import dflash, eagle, quantised, tiny, with_mtp
+from tests.checkpoints import dflash, eagle, quantized, tiny, with_mtp
 
 BY_CHANCE = {
     "num_speculative_tokens": 2,
@@ -21,12 +21,12 @@ def test_mtp(exact, one_rank, family):
     check(exact, one_rank, with_mtp(tiny(family)), method="mtp")
 
 
-def test_a_quantised_moe_whose_spare_rank_sits_out(exact, one_rank):
+def test_a_quantized_moe_whose_spare_rank_is_idle(exact, one_rank):
     target = with_mtp(tiny("glm4_moe", head_dim=128, num_key_value_heads=2))
-    check(exact, one_rank, quantised(target, "awq"), method="mtp")
+    check(exact, one_rank, quantized(target, "awq"), method="mtp")
 
 
-def test_a_hybrid_whose_spare_rank_sits_out(exact, one_rank):
+def test_a_hybrid_whose_spare_rank_is_idle(exact, one_rank):
     check(exact, one_rank, with_mtp(tiny("qwen3_5", num_key_value_heads=2)), method="mtp")
 
 

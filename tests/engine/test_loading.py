@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import files, merged, quantised, tiny
+from tests.checkpoints import files, merged, quantized, tiny
 from vllm_tppad.errors import WrongSize
 from vllm_tppad.nogpu import engine
 
@@ -38,9 +38,9 @@ def test_so_is_one_on_an_axis_that_divides(cpu):
         engine.run(cpu, edited(tiny("llama", intermediate_size=384), name, lambda t: torch.cat([t, t])), 3)
 
 
-def test_a_quantised_layer_that_stays_unfilled_is_an_error(cpu):
-    """vLLM checks that only for unquantised models."""
-    config, tensors = files.read(folder := quantised(tiny("qwen3"), "awq"))
+def test_a_quantized_layer_that_stays_unfilled_is_an_error(cpu):
+    """vLLM checks that only for unquantized models."""
+    config, tensors = files.read(folder := quantized(tiny("qwen3"), "awq"))
     kept = {name: tensor for name, tensor in tensors.items() if "layers.1.mlp.up_proj" not in name}
     with pytest.raises(WrongSize, match=r"layers\.1\.mlp\.gate_up_proj is missing"):
         engine.run(cpu, files.derive(folder, "incomplete", config, kept), 3)

@@ -27,7 +27,7 @@ def configure(dry, model, tp, options):
     [
         ({"kv_transfer_config": CONNECTOR}, "KV connectors"),
         ({"kv_offloading_size": 1}, "KV offloading"),
-        ({"decode_context_parallel_size": 3}, "context parallelism"),
+        ({"decode_context_parallel_size": 3}, "Context parallelism"),
         ({"load_format": "sharded_state"}, "sharded_state"),
         ({"additional_config": {"decode_backend": "latency_specialized"}}, "monokernel"),
         ({"load_format": "tensorizer"}, "tensorizer"),
@@ -35,7 +35,7 @@ def configure(dry, model, tp, options):
     ],
 )
 def test_with_uneven_heads(dry, options, cause):
-    with pytest.raises(ValueError, match=f"8 attention heads.*{cause}.*size 2 and --tensor-parallel-size 4"):
+    with pytest.raises(ValueError, match=f"{cause}.*8 attention heads.*size 2 and --tensor-parallel-size 4"):
         configure(dry, tiny("llama"), 3, options)
 
 
@@ -54,17 +54,17 @@ def with_config(folder, **changes):
     return files.derive(folder, "changed", config | changes, tensors)
 
 
-def test_an_unknown_quantisation_method(dry):
+def test_an_unknown_quantization_method(dry):
     model = with_config(tiny("llama"), quantization_config={"quant_method": "quark"})
-    with pytest.raises(ValueError, match="where quark quantisation may be cut"):
+    with pytest.raises(ValueError, match="where quark quantization may be cut"):
         configure(dry, model, 3, {})
 
 
 def test_kv_scales_for_each_head(dry):
     scheme = {"type": "float", "num_bits": 8, "strategy": "attn_head", "symmetric": True, "dynamic": False}
-    quantisation = {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": scheme}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": scheme}
     with pytest.raises(Refused, match=r"attn\.k_scale follows the heads"):
-        build.build(dry, with_config(tiny("qwen3"), quantization_config=quantisation), 3, dtype="bfloat16")
+        build.build(dry, with_config(tiny("qwen3"), quantization_config=quantization), 3, dtype="bfloat16")
 
 
 def test_an_unknown_parameter(cpu):

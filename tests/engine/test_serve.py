@@ -100,10 +100,10 @@ def node(model, fault):
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     from vllm_tppad import layout
-    from vllm_tppad.patches import peers
+    from vllm_tppad.patches.config import handshake
 
     DefaultModelLoader.load_weights = lambda *args: time.sleep(600)
-    peers.PATIENCE = timedelta(seconds=3)
+    handshake.TIMEOUT = timedelta(seconds=3)
     if os.environ["RANK"] == "1":
         layout.VERSION += fault == "version"
         os.environ.update({"off": {"VLLM_TPPAD": "0"}, "missing": {"VLLM_PLUGINS": "none"}}.get(fault, {}))
@@ -117,9 +117,9 @@ def test_a_node_of_another_layout_version(cpu):
 
 @pytest.mark.parametrize("fault", ["off", "missing"])
 def test_a_node_without_the_plugin_that_stock_would_let_start(cpu, fault):
-    from tests.checkpoints import quantised
+    from tests.checkpoints import quantized
 
-    model = quantised(tiny("qwen3", num_hidden_layers=2, head_dim=64, num_key_value_heads=2), "fp8_block")
+    model = quantized(tiny("qwen3", num_hidden_layers=2, head_dim=64, num_key_value_heads=2), "fp8_block")
     with pytest.raises(Refused, match="rank 1 does not answer for it"):
         cpu.run(node, 2, model, fault)
 

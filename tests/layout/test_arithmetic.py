@@ -8,11 +8,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from vllm_tppad.layout import Layout, blocks
+from vllm_tppad.layout import kv_blocks
 from vllm_tppad.layout.columns import Columns
-from vllm_tppad.layout.formats import PLAIN, PLAIN_EXPERTS, Format, Quantisation
 from vllm_tppad.layout.heads import Heads
-from vllm_tppad.layout.model import Axis, Model
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.model import Axis, ModelSizes
+from vllm_tppad.layout.quantization import PLAIN, PLAIN_EXPERTS, Format, Quantization
 from vllm_tppad.layout.spans import Span
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -38,30 +39,30 @@ columns = st.builds(Columns, widths, formats, st.booleans())
 
 
 def owned(span):
-    return range(span.start, span.start + span.size)
+    return range(span.start, span.start + span.real_size)
 
 
 @quick
 @given(heads, ranks, turns)
-def test_each_query_head_has_one_owner_which_holds_its_kv_head(heads, ranks, turn):
-    spans, group = heads.spans(ranks, turn), heads.query // heads.kv
+def test_each_query_head_has_one_owner_which_holds_its_kv_head(heads, ranks, rotation_index):
+    spans, group = heads.spans(ranks, rotation_index), heads.query // heads.kv
     assert sorted(head for query, _ in spans for head in owned(query)) == list(range(heads.query))
     for query, kv in spans:
-        local_group, rest = divmod(query.built, kv.built)
+        local_group, rest = divmod(query.padded_size, kv.padded_size)
         assert rest == 0
-        for local in range(query.built):
-            if local < query.size:
+        for local in range(query.padded_size):
+            if local < query.real_size:
                 assert kv.start + local // local_group == (query.start + local) // group
             else:  # a head of zeros reads a KV head of zeros
-                assert local // local_group >= kv.size
+                assert local // local_group >= kv.real_size
 
 
 @quick
 @given(heads, ranks, turns)
-def test_heads_that_share_a_block_stay_together(heads, ranks, turn):
-    for query, kv in heads.spans(ranks, turn):
-        assert query.start % heads.query_unit == query.built % heads.query_unit == 0
-        assert kv.start % heads.kv_unit == kv.built % heads.kv_unit == 0
+def test_heads_that_share_a_block_stay_together(heads, ranks, rotation_index):
+    for query, kv in heads.spans(ranks, rotation_index):
+        assert query.start % heads.query_unit == query.padded_size % heads.query_unit == 0
+        assert kv.start % heads.kv_unit == kv.padded_size % heads.kv_unit == 0
 
 
 @quick
@@ -69,8 +70,8 @@ def test_heads_that_share_a_block_stay_together(heads, ranks, turn):
 def test_rotation_keeps_the_ranks_within_one_kv_head(each, extra, ranks, layers):
     kv = each * ranks + extra % ranks
     heads = Heads(4 * kv, kv)
-    by_layer = [heads.spans(ranks, turn) for turn in range(layers)]
-    totals = [sum(layer[rank].kv.built for layer in by_layer) for rank in range(ranks)]
+    by_layer = [heads.spans(ranks, rotation_index) for rotation_index in range(layers)]
+    totals = [sum(layer[rank].kv.padded_size for layer in by_layer) for rank in range(ranks)]
     assert sum(totals) == kv * layers
     assert totals[0] == max(totals) <= min(totals) + 1
 
@@ -80,38 +81,42 @@ def test_rotation_keeps_the_ranks_within_one_kv_head(each, extra, ranks, layers)
 def test_sitting_out_is_shared_equally_and_widens_no_layer(kv, group, ranks):
     assume(kv < ranks and group >= ranks // kv)
     heads, repeated = Heads(kv * group, kv), Heads(kv * group, kv, cached=False)
-    assert heads.spans(ranks, 0)[0].query.built == repeated.spans(ranks, 0)[0].query.built
-    by_layer = [heads.spans(ranks, turn) for turn in range(ranks)]
-    assert {sum(layer[rank].kv.size for layer in by_layer) for rank in range(ranks)} == {ranks - ranks % kv}
+    assert heads.spans(ranks, 0)[0].query.padded_size == repeated.spans(ranks, 0)[0].query.padded_size
+    by_layer = [heads.spans(ranks, rotation_index) for rotation_index in range(ranks)]
+    assert {sum(layer[rank].kv.real_size for layer in by_layer) for rank in range(ranks)} == {
+        ranks - ranks % kv
+    }
 
 
 @quick
 @given(st.integers(1, 16), st.integers(1, 8), ranks, turns)
-def test_an_even_split_of_heads_is_stocks(kv, group, ranks, turn):
+def test_an_even_split_of_heads_is_stocks(kv, group, ranks, rotation_index):
     heads = Heads(math.lcm(kv, ranks) * group, kv)
     assume(heads.even(ranks))
-    for rank, (query, keys) in enumerate(heads.spans(ranks, turn)):
-        assert (query.start, query.size) == (rank * heads.query // ranks, heads.query // ranks)
-        assert (keys.start, keys.size) == (rank * kv // ranks, max(1, kv // ranks))
+    for rank, (query, keys) in enumerate(heads.spans(ranks, rotation_index)):
+        assert (query.start, query.real_size) == (rank * heads.query // ranks, heads.query // ranks)
+        assert (keys.start, keys.real_size) == (rank * kv // ranks, max(1, kv // ranks))
 
 
 @quick
 @given(columns, ranks, turns)
-def test_each_column_has_one_owner(columns, ranks, turn):
-    spans = sorted((span for span in columns.spans(ranks, turn) if span.size), key=lambda span: span.start)
-    assert [span.start for span in spans] == [0, *(span.start + span.size for span in spans[:-1])]
-    assert sum(span.size for span in spans) == columns.total
+def test_each_column_has_one_owner(columns, ranks, rotation_index):
+    spans = sorted(
+        (span for span in columns.spans(ranks, rotation_index) if span.real_size), key=lambda span: span.start
+    )
+    assert [span.start for span in spans] == [0, *(span.start + span.real_size for span in spans[:-1])]
+    assert sum(span.real_size for span in spans) == columns.total
 
 
 @quick
 @given(columns, ranks, turns)
-def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks, turn):
-    for span in columns.spans(ranks, turn):
-        block = math.gcd(columns.format.block, span.built)
+def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks, rotation_index):
+    for span in columns.spans(ranks, rotation_index):
+        block = math.gcd(columns.format.block, span.padded_size)
         assert block == columns.format.block or (
             columns.refinable and columns.format.refined_by and block >= 32
         )
-        assert span.start % block == span.built % columns.format.multiple == 0
+        assert span.start % block == span.padded_size % columns.format.multiple == 0
 
 
 @quick
@@ -119,8 +124,8 @@ def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks
 def test_rotation_keeps_the_ranks_within_one_unit_and_spends_no_zeros(blocks, ranks, format, layers):
     columns = Columns(256 * (blocks + ranks), format)
     totals = Counter()
-    for turn in range(layers):
-        totals.update(dict(enumerate(span.built for span in columns.spans(ranks, turn))))
+    for rotation_index in range(layers):
+        totals.update(dict(enumerate(span.padded_size for span in columns.spans(ranks, rotation_index))))
     assert totals.total() == columns.total * layers
     assert max(totals.values()) - min(totals.values()) <= columns.unit(ranks)
 
@@ -146,9 +151,11 @@ def test_a_hybrids_block_holds_its_states(kv, groups, ranks):
     attention, recurrent = Heads(kv * 6, kv), Heads(groups, groups, stock_repeats="none", cached=False)
     assume(groups >= ranks and not attention.even(ranks))
     axes = Axis("attention", attention, ""), Axis("recurrent", recurrent, "")
-    layout = Layout(Model(axes, 1, Quantisation(), {}), ranks)
+    layout = Layout(ModelSizes(axes, 1, Quantization(), {}), ranks)
     pages, states = ([spans.kv for spans in each.spans(ranks, 0)] for each in (attention, recurrent))
-    longest = Fraction(max(state.built for state in states), min(page.built for page in pages))
-    assert blocks.packed(layout) * longest * sum(page.size for page in pages) == groups
-    tokens = blocks.paged(layout) * longest
-    assert all(state.built <= tokens * page.built for state, page in zip(states, pages, strict=True))
+    longest = Fraction(max(state.padded_size for state in states), min(page.padded_size for page in pages))
+    assert kv_blocks.packed(layout) * longest * sum(page.real_size for page in pages) == groups
+    tokens = kv_blocks.paged(layout) * longest
+    assert all(
+        state.padded_size <= tokens * page.padded_size for state, page in zip(states, pages, strict=True)
+    )

@@ -1,21 +1,20 @@
 """Which axes of a config count as uneven, and what the user is told."""
 
-import subprocess
-import sys
-
 import pytest
 
-from vllm_tppad.layout import Layout, model
-from vllm_tppad.layout.formats import PLAIN, Quantisation
+from vllm_tppad.layout import model
 from vllm_tppad.layout.kernels import Kernels
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.messages import refusal, summary
+from vllm_tppad.layout.quantization import PLAIN, Quantization
 
-BLOCK_FP8 = Quantisation.read("fp8", {"weight_block_size": [128, 128]}, False)
+BLOCK_FP8 = Quantization.read("fp8", {"weight_block_size": [128, 128]}, False)
 DENSE = {"num_hidden_layers": 80, "intermediate_size": 28672, "vocab_size": 128256}
 MOE = DENSE | {"num_experts": 128, "moe_intermediate_size": 768, "mlp_only_layers": []}
 
 
-def layout(config, tp, quantisation=Quantisation(), heads=(64, 8, 128), **options):  # noqa: B008
-    return Layout(model.read(config, [heads], quantisation), tp, **options)
+def layout(config, tp, quantization=Quantization(), heads=(64, 8, 128), **options):  # noqa: B008
+    return Layout(model.read(config, [heads], quantization), tp, **options)
 
 
 def kinds(layout):
@@ -39,13 +38,13 @@ def test_experts_are_split_over_data_parallel_ranks_unless_they_are_dealt_whole(
     assert kinds(layout(MOE, 1, dp=5, expert_parallel=True)) == set()
 
 
-def test_a_block_counts_only_in_modules_that_are_quantised():
+def test_a_block_counts_only_in_modules_that_are_quantized():
     config = DENSE | {"intermediate_size": 18432}
     assert kinds(layout(config, 32, BLOCK_FP8)) == {"mlp"}
     for ignored in (r"re:.*mlp\..*_proj", "model.layers.*.mlp", "down_proj"):
-        skipped = Quantisation.read("fp8", {"weight_block_size": [128, 128], "ignore": [ignored]}, False)
+        skipped = Quantization.read("fp8", {"weight_block_size": [128, 128], "ignore": [ignored]}, False)
         assert kinds(layout(config, 32, skipped)) == set()
-    first = Quantisation.read("fp8", {"weight_block_size": [128, 128], "ignore": ["layers.0."]}, False)
+    first = Quantization.read("fp8", {"weight_block_size": [128, 128], "ignore": ["layers.0."]}, False)
     assert layout(config, 32, first).model.format("mlp") != PLAIN
 
 
@@ -54,32 +53,26 @@ def test_heads_that_would_split_a_block_are_uneven_although_stock_starts():
 
 
 def test_the_summary_gives_the_costs():
-    line = layout(DENSE, 7).summary()
+    line = summary(layout(DENSE, 7))
     assert "\n" not in line
-    assert "64 attention heads in 8 KV groups (8 to 16 a rank, the widest does 1.75x" in line
+    assert "64 attention heads in 8 KV groups (8-16 heads per rank, the busiest rank does 1.75x" in line
     assert "NCCL" in line
-    assert "NCCL" not in layout(DENSE, 6).summary()
-    narrow = layout(MOE, 12, BLOCK_FP8).summary()
+    assert "NCCL" not in summary(layout(DENSE, 6))
+    narrow = summary(layout(MOE, 12, BLOCK_FP8))
     assert "Triton FP8" in narrow
     assert "--enable-expert-parallel" in narrow
 
 
 def test_a_refusal_names_the_nearest_sizes_that_lack_its_cause():
-    assert "size 4 and --tensor-parallel-size 8" in str(layout(DENSE, 6).refusal("cause"))
-    assert "size 4 and --tensor-parallel-size 7" in str(layout(DENSE, 6).refusal("cause", ["mlp"]))
+    assert "size 4 and --tensor-parallel-size 8" in str(refusal(layout(DENSE, 6), "cause"))
+    assert "size 4 and --tensor-parallel-size 7" in str(refusal(layout(DENSE, 6), "cause", ["mlp"]))
 
 
-def test_the_arithmetic_imports_neither_vllm_nor_torch():
-    code = "import sys, vllm_tppad.layout, vllm_tppad.wide_ep.deepep\n"
-    code += "assert not {'torch', 'vllm'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-NVFP4 = Quantisation.read("modelopt_fp4", {"quant_algo": "NVFP4", "group_size": 16}, False)
+NVFP4 = Quantization.read("modelopt_fp4", {"quant_algo": "NVFP4", "group_size": 16}, False)
 
 
 @pytest.mark.parametrize(
-    ("quantisation", "kernels", "even"),
+    ("quantization", "kernels", "even"),
     [
         (BLOCK_FP8, Kernels((9, 0)), True),
         (BLOCK_FP8, Kernels((8, 6)), False),
@@ -93,12 +86,12 @@ NVFP4 = Quantisation.read("modelopt_fp4", {"quant_algo": "NVFP4", "group_size": 
         (NVFP4, Kernels((12, 1), "marlin"), True),
     ],
 )
-def test_whether_96_columns_of_experts_are_even_depends_on_the_kernel(quantisation, kernels, even):
-    described = model.read(MOE, [(64, 8, 128)], quantisation, kernels=kernels)
+def test_whether_96_columns_of_experts_are_even_depends_on_the_kernel(quantization, kernels, even):
+    described = model.read(MOE, [(64, 8, 128)], quantization, kernels=kernels)
     assert (Layout(described, 8).uneven(["experts"]) == []) is even
 
 
 def test_the_summary_says_that_sparse_prefills_are_slower():
     sparse = DENSE | {"kv_lora_rank": 512, "v_head_dim": 128, "index_topk": 2048}
-    assert "long prefills are slower" in layout(sparse, 3).summary()
-    assert "prefills" not in layout(DENSE, 3).summary()
+    assert "long prefills are slower" in summary(layout(sparse, 3))
+    assert "prefills" not in summary(layout(DENSE, 3))

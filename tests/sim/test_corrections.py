@@ -3,7 +3,7 @@
 import numpy
 import pytest
 
-from tests.checkpoints import dequantised, quantised, tiny
+from tests.checkpoints import dequantized, quantized, tiny
 from tests.sweeps.families import WIDE_HEADS
 from tests.test_checkpoints import distance_from_transformers
 from tests.without import without
@@ -21,10 +21,10 @@ from vllm_tppad.nogpu import engine
 )
 def test_marlins_scales_where_a_rank_is_one_group_wide(launcher, format, group, width, tp):
     model = tiny("qwen3_moe", **WIDE_HEADS, head_dim=128, moe_intermediate_size=width)
-    folder, reference = quantised(model, format, (1, group)), dequantised(model, format, (1, group))
+    folder, reference = quantized(model, format, (1, group)), dequantized(model, format, (1, group))
     fixed = engine.run(launcher("sim-3090"), folder, tp, max_tokens=2)
     assert distance_from_transformers(fixed, reference) < 1e-4
-    remove = without("corrections.marlin.order_scales")
+    remove = without("patches.weights.marlin.order_scales")
     broken = engine.run(launcher("sim-3090"), folder, tp, max_tokens=2, prepare=remove)
     assert distance_from_transformers(broken, reference) > 1e-2
 
@@ -32,12 +32,12 @@ def test_marlins_scales_where_a_rank_is_one_group_wide(launcher, format, group, 
 def test_integer_experts_cut_inside_a_group(launcher):
     """Ranks of 64 columns leave Marlin for Triton, beside a rank of 128 that stays."""
     model = tiny("qwen3_moe", **WIDE_HEADS, head_dim=128, moe_intermediate_size=384)
-    result = engine.run(launcher("sim-3090"), quantised(model, "awq"), 5, max_tokens=2)
-    assert distance_from_transformers(result, dequantised(model, "awq")) < 1e-4
+    result = engine.run(launcher("sim-3090"), quantized(model, "awq"), 5, max_tokens=2)
+    assert distance_from_transformers(result, dequantized(model, "awq")) < 1e-4
 
 
 def test_block_fp8_experts_keep_whole_blocks_on_ampere(exact):
-    exact(quantised(tiny("qwen3_moe", **WIDE_HEADS, head_dim=128), "fp8_block"), 6, "sim-3090", max_tokens=2)
+    exact(quantized(tiny("qwen3_moe", **WIDE_HEADS, head_dim=128), "fp8_block"), 6, "sim-3090", max_tokens=2)
 
 
 @pytest.mark.parametrize("tp", [2, 3])
@@ -66,7 +66,7 @@ def latent_experts(model, tp, prepare):
 
 
 def test_kimi_k3s_latent_experts_reach_every_channel(sim):
-    remove = without("corrections.kimi_k3.inspect_layer")
+    remove = without("patches.models.kimi_k3.inspect_layer")
     whole, fixed, broken = (
         sim.run(latent_experts, 1, tiny("kimi_k3"), *case)[0] for case in ((1, int), (3, int), (3, remove))
     )
@@ -101,7 +101,7 @@ def test_a_norm_across_ranks_keeps_its_float32_sums_from_flashinfer(sim):
 
 @pytest.mark.parametrize(("format", "width"), [("gptq", 128), ("ct_nvfp4", 400), ("ct_mxfp4", 352)])
 def test_an_even_split_inside_a_group_of_a_linear(launcher, exact, format, width):
-    model = quantised(tiny("qwen3", **WIDE_HEADS, head_dim=128, intermediate_size=width), format)
+    model = quantized(tiny("qwen3", **WIDE_HEADS, head_dim=128, intermediate_size=width), format)
     whole, _ = exact(model, 2, "sim-3090", max_tokens=2)
     stock = engine.run(launcher("sim-3090"), model, 2, max_tokens=2, env={"VLLM_TPPAD": "0"})
     assert max(engine.gaps(whole.prompt_logprobs, stock.prompt_logprobs)) > 0.1

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.checkpoints import dequantised, image_prompt, tiny
+from tests.checkpoints import dequantized, image_prompt, tiny
 from tests.cli.shift import shift_heads
 from tests.sweeps import families
 from tests.test_checkpoints import distance_from_transformers
@@ -97,13 +97,13 @@ def test_an_fp8_cache(sim, one_rank, options):
 def test_marlin_reads_what_vllm_repacked(exact, format):
     whole, _ = exact(families.in_format(format), 3, "sim-3090", max_tokens=2)
     assert (
-        distance_from_transformers(whole, dequantised(short("qwen2_moe", **families.WIDE_HEADS), format))
+        distance_from_transformers(whole, dequantized(short("qwen2_moe", **families.WIDE_HEADS), format))
         < 1e-4
     )
 
 
 @pytest.mark.parametrize("format", ["ct_fp8_channel", "ct_w8a8_int8"])
-def test_quantised_activations_differ_no_more_than_between_stocks_sizes(sim, format):
+def test_quantized_activations_differ_no_more_than_between_stocks_sizes(sim, format):
     found, allowed = families.difference_beside_stock(sim, families.in_format(format))
     assert 0 < found <= allowed < 0.1
 

@@ -33,7 +33,8 @@ def test_the_compile_caches_key_follows_the_layout_and_the_corrections(dry):
     def key(model, version=0, correction=None):
         from vllm.compilation.caching import aot_compile_hash_factors
 
-        from vllm_tppad import corrections, layout
+        from vllm_tppad import layout
+        from vllm_tppad.patches import corrections
 
         config = build.configure(model, 3)
         layout.VERSION += version  # as if another release dealt the same sizes otherwise

@@ -13,7 +13,7 @@ import sys
 from contextlib import ExitStack
 from statistics import fmean
 
-from tests.checkpoints import FORMATS, families, image_prompt, quantised, tiny
+from tests.checkpoints import FORMATS, families, image_prompt, quantized, tiny
 from tests.checkpoints.unlisted import UNLISTED, saved
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
@@ -38,7 +38,7 @@ REAL = {
 
 def in_format(format):
     model = tiny("gpt_oss", num_hidden_layers=2) if format == "mxfp4" else tiny("qwen2_moe", **WIDE_HEADS)
-    return quantised(model, format)
+    return quantized(model, format)
 
 
 def difference(launcher, model, tp=3, **options):

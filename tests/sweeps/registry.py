@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from tests.sizes import GLM_AIR, LLAMA_70B, R1
-from vllm_tppad.cli.checkpoint import first_layers
-from vllm_tppad.cli.common import Failure
+from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.verify.checkpoint import first_layers
 
 LAYERS = 4  # enough to reach the experts of models that begin with three dense layers
 # What vLLM's classes commonly read, and default configs leave out.

@@ -5,7 +5,7 @@
 It builds the last rank on the dry GPU, with the plugin off and on:
 - every architecture in vLLM's registry, and every config in FOLDER, as it is;
 - a dense, an MoE, an MLA and a hybrid model in every format, on four GPUs;
-- every unquantised one of those in each way that a format may be cut. These are built only if the plugin
+- every unquantized one of those in each way that a format may be cut. These are built only if the plugin
   lays them out or objects to their config, since nothing else of it changes a shape. An MTP class is left out
   of this part: it reads its target's config, which is here too, and is laid out whenever that is.
 
@@ -33,7 +33,7 @@ CUTS = ("fp8_block", "awq", "ct_w4a16", "ct_mxfp4", "modelopt_nvfp4")
 SAMPLES = {"dense": sizes.LLAMA_70B, "moe": sizes.GLM_AIR, "mla": sizes.R1, "hybrid": sizes.QWEN3_NEXT}
 LOAD_TIME = ("fp8", "fp8_per_block", "fp8_per_channel", "mxfp8", "mxfp4", "experts_int8")
 OPTIONS = {"max_model_len": 64, "enforce_eager": True, "distributed_executor_backend": "mp"}
-UNQUANTISED = ["lm_head", "in_proj_ba", "mlp.gate.", "shared_expert_gate"]  # as in real checkpoints
+UNQUANTIZED = ["lm_head", "in_proj_ba", "mlp.gate.", "shared_expert_gate"]  # as in real checkpoints
 TIMEOUT = 120  # seconds
 
 
@@ -41,7 +41,7 @@ def in_format(config, name):
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     if name not in FORMATS:
         return plain
-    return plain | {"quantization_config": FORMATS[name].declare(FORMATS[name].block, UNQUANTISED)}
+    return plain | {"quantization_config": FORMATS[name].declare(FORMATS[name].block, UNQUANTIZED)}
 
 
 def stock_is_wrong(model, block):
@@ -112,7 +112,7 @@ def touched(config):
     from vllm.config import ModelConfig, ParallelConfig
     from vllm.plugins import load_general_plugins
 
-    from vllm_tppad.patches.config import decide, layout_of
+    from vllm_tppad.patches.config.decide import needed_layout
 
     load_general_plugins()
     found = []
@@ -125,8 +125,7 @@ def touched(config):
                 continue
             for tp in SIZES:
                 try:
-                    decide(model_config, ParallelConfig(tensor_parallel_size=tp))
-                    alone = layout_of(model_config) is None
+                    alone = needed_layout(model_config, ParallelConfig(tensor_parallel_size=tp)) is None
                 except Exception:  # the builds will show it
                     alone = False
                 found += [] if alone else [(name, tp)]

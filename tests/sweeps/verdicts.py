@@ -2,7 +2,7 @@
 
 # ruff: noqa: E501
 
-from vllm_tppad.patches.features import EQUAL_SHARD_PACKAGES
+from vllm_tppad.layout.families import EQUAL_SHARD_PACKAGES
 
 LAYERS, MODELS = "model_executor/layers/", "model_executor/models/"
 MOE = f"{LAYERS}fused_moe/"
@@ -15,28 +15,28 @@ HANDLED = {
     rf"|{MODELS}(adapters|longcat_flash_ngram|qwen3_vl|transformers/(causal|utils)|utils.py build_target)"
     r"|v1/worker/gpu/(sample/batch_shard|model_runner)": "a vocabulary is padded to equal shards, whenever built",
     rf"{MOE}(config|layer|routed_experts)\.py|{MODELS}(transformers/moe|gpt_oss)"
-    r"|models/deepseek_v4/nvidia/model.py DeepseekV4MoE._init_fused": "patches/experts.py and quirks.py",
+    r"|models/deepseek_v4/nvidia/model.py DeepseekV4MoE._init_fused": "layers/experts.py, weights/experts.py and models/gpt_oss.py",
     rf"{MOE}(all2all_utils|prepare_finalize/(alltoall_batched|moonep))": "spare experts make the counts equal",
-    rf"{MOE}experts/trtllm|{LAYERS}quantization/utils/flashinfer_mxint4": "wide_ep/kernels.py passes it over",
+    rf"{MOE}experts/trtllm|{LAYERS}quantization/utils/flashinfer_mxint4": "expert_parallel/kernels.py passes it over",
     rf"{LAYERS}mamba/(gdn/qwen_gdn|mamba_mixer2|mamba_utils)|models/kimi_k3/nvidia/kda"
     r"|model_executor/warmup/qwen_triton": "the layer holds the rank's heads x TP",
-    rf"model_executor/model_loader/weight_utils|{MODELS}transformers/fusers/attention": "patches/accounting.py",
+    rf"model_executor/model_loader/weight_utils|{MODELS}transformers/fusers/attention": "layers/audit_heads.py",
     rf"{MODELS}transformers/fusers/(merged_column|mla|packed_qkv|qkv)": "built within the model's constructor",
-    rf"{LAYERS}minimax_rms_norm|{MODELS}transformers/fusers/rms_norm": "patches/norms.py replaces the norm",
-    rf"{MODELS}qwen3_dflash": "patches/drafts.py",
-    r"lora/layers/(base_linear|column_parallel_linear|row_parallel_linear|fused_moe)": "patches/lora.py",
+    rf"{LAYERS}minimax_rms_norm|{MODELS}transformers/fusers/rms_norm": "layers/norms.py replaces the norm",
+    rf"{MODELS}qwen3_dflash": "models/dflash.py",
+    r"lora/layers/(base_linear|column_parallel_linear|row_parallel_linear|fused_moe)": "weights/lora.py",
     r"v1/attention/ops/shardq|models/deepseek_v32/attention.py DeepseekV32Attention.(process|forward )": (
         "sparse_mla_shard_q is turned off"
     ),
-    r"models/kimi_k3/nvidia/latent_moe_runner": "corrections/kimi_k3.py",
-    r"model_executor/kernels/linear/cute_dsl/gemm_rs_ar": "patches/quirks.py keeps it from uneven layers",
+    r"models/kimi_k3/nvidia/latent_moe_runner": "models/kimi_k3.py",
+    r"model_executor/kernels/linear/cute_dsl/gemm_rs_ar": "layers/fused_all_reduce.py keeps it from uneven layers",
     r"model_executor/warmup/kernel_warmup": "autotuning is off where ranks' shapes differ",
 }
 REFUSED = {
     PACKAGES: "a family with code of its own for equal shards",
     rf"lora/layers/custom_layer|models/common/ops/gemm_rs_ar|{MODELS}config.py MiniMaxM3": "for those families",
     rf"{MODELS}(bailing_moe_v3|bert_with_rope|falcon_h1|k2_horizon|mimo_v2(_mtp)?\.py|minicpm|moondream3)": (
-        "EQUAL_SHARD_CLASSES, or patches/mlp.py"
+        "EQUAL_SHARD_CLASSES, or layers/audit_mlps.py"
     ),
     rf"{MODELS}(ernie45_vl|internlm2|mimo_v2_omni|molmo|olmo_hybrid|openpangu|paddleocr_vl|qwen2_vl)": (
         "attention that knows its rank, or gathers heads"

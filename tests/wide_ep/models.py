@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from tests import sizes as full_size
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from tests.checkpoints.files import derive, read
 from tests.wide_ep.stand_ins import FP8, from_fp8, to_fp8
 
@@ -28,7 +28,7 @@ def narrow_r1(experts=256):
         "num_hidden_layers": 1,
         "first_k_dense_replace": 0,
     }
-    folder = quantised(tiny("deepseek_v3", **sizes, n_routed_experts=2, n_group=1), "fp8_block")
+    folder = quantized(tiny("deepseek_v3", **sizes, n_routed_experts=2, n_group=1), "fp8_block")
     config, tensors = read(folder)
     config |= R1_ROUTING if experts == 256 else {"n_routed_experts": experts}
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))

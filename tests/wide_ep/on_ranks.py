@@ -3,7 +3,7 @@
 import logging
 import os
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -84,6 +84,13 @@ def moe_layer(model, inputs, tokens=5, options=None, prepare=lambda: None):
         "classes": (type(kernel.prepare_finalize).__name__, type(kernel.fused_experts).__name__),
         "capacity": kernel.prepare_finalize.max_num_tokens_per_rank(),
     }
+
+
+def kernel_inputs(*job):
+    """What vLLM passes to the kernels in `moe_layer`, up to the first input that one of them rejects."""
+    with suppress(AssertionError):
+        moe_layer(*job)
+    return stand_ins.given
 
 
 def route_to_last_replicas(model, state):

@@ -18,6 +18,8 @@ FP8 = torch.float8_e4m3fn
 MOE = "vllm.model_executor.layers.fused_moe"
 TILE = 128
 
+given = {}  # what vLLM last passed to a kernel, noted before any assertion
+
 
 def to_fp8(x):
     """Values and scales, one scale for every 128 columns."""
@@ -65,6 +67,7 @@ class Buffer:
         self.nvlink_bytes = num_nvl_bytes
         self.rdma_bytes, self.queues = num_rdma_bytes, num_qps_per_rank
         self.queue_depth = int(os.environ.get("NVSHMEM_QP_DEPTH", "1024"))
+        given.update(nvlink_bytes=num_nvl_bytes, queue_depth=self.queue_depth)
         assert low_latency_mode and num_qps_per_rank > 0
         assert num_nvl_bytes % 128 == 0 and num_nvl_bytes < 2**31
         assert num_rdma_bytes % 128 == 0 and num_rdma_bytes // 16 < 2**31 - 1
@@ -72,7 +75,7 @@ class Buffer:
 
     def destroy(self):
         """With an NVLink buffer it runs `intranode::barrier`, which is compiled for three sizes."""
-        assert not self.nvlink_bytes or min(self.ranks, 8) in (2, 4, 8), "Unsupported ranks"
+        assert not self.nvlink_bytes or min(self.ranks, 8) in (2, 4, 8)
 
     @staticmethod
     def get_low_latency_rdma_size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts):
@@ -84,7 +87,7 @@ class Buffer:
         return (2 * (send + receive + signal) + 128) // 128 * 128
 
     def _check(self, topk_idx, tokens, hidden, experts):
-        assert self.queue_depth >= 2 * (tokens + 1), "queue depth"
+        assert self.queue_depth >= 2 * (tokens + 1)
         assert hidden in (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
         assert self.get_low_latency_rdma_size_hint(tokens, hidden, self.ranks, experts) <= self.rdma_bytes
         assert topk_idx.ndim == 2 and topk_idx.is_contiguous() and topk_idx.dtype == torch.int64
@@ -111,9 +114,10 @@ class Buffer:
         return_recv_hook=False,
     ):
         tokens, hidden, local = num_max_dispatch_tokens_per_rank, x.size(1), num_experts // self.ranks
+        given.update(experts=num_experts, tokens=tokens)
         self._check(topk_idx, tokens, hidden, num_experts)
         assert x.ndim == 2 and x.is_contiguous() and x.dtype == torch.bfloat16 and len(x) == len(topk_idx)
-        assert num_experts % self.ranks == 0, "experts do not divide among ranks"
+        assert num_experts % self.ranks == 0
         assert self.queues >= local and self.ranks * tokens % 4 == 0
         assert use_fp8 and hidden % 512 == 0 and not (use_ue8m0 or (async_finish and return_recv_hook))
 
@@ -141,9 +145,10 @@ class Buffer:
     ):
         slots, by_source, tokens, hidden, experts = handle
         local = experts // self.ranks
+        given["combine"] = tuple(x.shape)
         self._check(topk_idx, tokens, hidden, experts)
-        assert x.ndim == 3 and x.is_contiguous() and x.dtype == torch.bfloat16, "combine input"
-        assert x.shape[:2] == (local, self.ranks * tokens), "combine input"
+        assert x.ndim == 3 and x.is_contiguous() and x.dtype == torch.bfloat16
+        assert x.shape[:2] == (local, self.ranks * tokens)
         assert topk_weights.shape == topk_idx.shape and topk_weights.is_contiguous()
         assert topk_weights.dtype == torch.float32
         assert out.shape == (len(topk_idx), x.size(2)) and out.is_contiguous() and out.dtype == x.dtype
@@ -164,7 +169,8 @@ def masked_gemm(a, b, d, masked_m, expected_m):
     """Like the kernel, store whole row tiles, at offsets into all the experts' rows together."""
     (a, a_scales), (b, b_scales) = a, b
     (groups, m, k), n = a.shape, b.size(1)
-    assert d.ndim == 3, "GEMM output"
+    given["gemm"] = tuple(d.shape)
+    assert d.ndim == 3
     assert b.shape == (groups, n, k) and d.shape == (groups, m, n) and masked_m.shape == (groups,)
     assert a.dtype == b.dtype == FP8 and d.dtype == torch.bfloat16 and masked_m.dtype == torch.int32
     assert a.stride(-1) == b.stride(-1) == 1 and d.stride() == (m * n, n, 1) and expected_m > 0
@@ -210,7 +216,7 @@ def install_on_cpu_ranks():
     install_in_vllm()
     all2all.AgRsAll2AllManager = all2all.DeepEPLLAll2AllManager  # the only one that CPU ranks make
 
-    # CPU ranks would dequantise the experts.
+    # CPU ranks would dequantize the experts.
     layer = routed_experts.RoutedExperts
     layer._get_quant_method = inspect.unwrap(layer._get_quant_method)
     MoEKernelOracle.maybe_skip_for_requantization_source = classmethod(lambda cls: None)

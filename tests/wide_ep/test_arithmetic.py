@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.wide_ep.stand_ins import Buffer
-from vllm_tppad.wide_ep import deepep
+from vllm_tppad.layout import deepep
 
 R1 = deepep.Exchange(deepep.LOW_LATENCY, ranks=16, experts=256, top_k=8, hidden=7168, tokens=256)
 quick = settings(derandomize=True, deadline=None, database=None)

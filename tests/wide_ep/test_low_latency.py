@@ -4,11 +4,10 @@ import math
 
 import pytest
 
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from tests.wide_ep import on_ranks, stand_ins
 from tests.wide_ep.models import narrow_r1, plain_moe, tokens, worst_error
 from tests.wide_ep.on_ranks import LOW_LATENCY
-from tests.without import without
 from vllm_tppad.nogpu import engine
 
 TOLERANCE = 0.01  # relative: sums and the shared expert round to bfloat16 in other places
@@ -44,9 +43,14 @@ def test_256_experts_match_a_plain_moe(cpu, ranks, each, options):
         assert received == chosen + [0] * (ranks * each - 256)
 
 
-def test_stock_fails_in_the_kernel_on_three_ranks(cpu):
-    with pytest.raises(AssertionError, match="experts do not divide among ranks"):
-        cpu.run(on_ranks.moe_layer, 3, narrow_r1(4), tokens([2, 2, 2]), 128, FLAG, env=STOCK)
+def given_to_kernels(cpu, ranks, env, *job):
+    """These tests hold what vLLM passes against the limits in docs/wide-ep.md, and not against a stand-in."""
+    return cpu.run(on_ranks.kernel_inputs, ranks, narrow_r1(4), tokens([2] * ranks), *job, env=env)[0]
+
+
+def test_the_dispatch_gets_a_count_of_experts_that_the_ranks_divide(cpu):
+    assert given_to_kernels(cpu, 3, LOW_LATENCY, 128, FLAG)["experts"] == 6
+    assert given_to_kernels(cpu, 3, STOCK, 128, FLAG)["experts"] == 4
 
 
 def test_a_full_expert_keeps_out_of_its_neighbours_rows(cpu):
@@ -61,31 +65,32 @@ def test_a_full_expert_keeps_out_of_its_neighbours_rows(cpu):
 
 def test_a_worker_deepens_its_own_queues(cpu):
     """The token count is raised after the config is checked, as if the worker had not inherited the depth."""
-    job = on_ranks.moe_layer, 2, narrow_r1(4), tokens([2, 2]), 512, FLAG
-    assert cpu.run(*job, env=LOW_LATENCY)[0]["capacity"] == 512
-    with pytest.raises(AssertionError, match="queue depth"):
-        cpu.run(*job, env=STOCK)
+    ours, stock = (given_to_kernels(cpu, 2, env, 512, FLAG) for env in (LOW_LATENCY, STOCK))
+    assert ours["tokens"] == stock["tokens"] == 512
+    assert stock["queue_depth"] < 2 * (512 + 1) <= ours["queue_depth"]
 
 
-@pytest.mark.parametrize(("where", "assertion"), [("gemm", "GEMM output"), ("combine", "combine input")])
-def test_a_flat_tensor_reaches_its_kernel_in_shape(cpu, where, assertion):
+@pytest.mark.parametrize("where", ["gemm", "combine"])
+def test_a_flat_tensor_reaches_its_kernel_in_shape(cpu, where):
     model, inputs = narrow_r1(4), tokens([3, 2])
 
-    def run(reshape, env):
-        return cpu.run(
-            on_ranks.moe_layer, 2, model, inputs, 64, FLAG, lambda: on_ranks.flatten(where, reshape), env=env
-        )
+    def flatten():
+        on_ranks.flatten(where, lambda x: x.flatten())
 
-    assert worst_error(run(lambda x: x.flatten(), LOW_LATENCY), plain_moe(model, inputs)[0]) < TOLERANCE
-    with pytest.raises(AssertionError, match=assertion):
-        run(lambda x: x.flatten(), STOCK)
+    def halve():
+        on_ranks.flatten(where, lambda x: x[0].flatten())
+
+    results = cpu.run(on_ranks.moe_layer, 2, model, inputs, 64, FLAG, flatten, env=LOW_LATENCY)
+    assert worst_error(results, plain_moe(model, inputs)[0]) < TOLERANCE
+    assert given_to_kernels(cpu, 2, LOW_LATENCY, 64, FLAG, flatten)[where] == (2, 128, 2048)
+    assert given_to_kernels(cpu, 2, STOCK, 64, FLAG, flatten)[where] == (2 * 128 * 2048,)
     with pytest.raises(ValueError, match=r"\(2, 128, 2048\).*\(262144,\)"):
-        run(lambda x: x[0].flatten(), LOW_LATENCY)
+        cpu.run(on_ranks.moe_layer, 2, model, inputs, 64, FLAG, halve, env=LOW_LATENCY)
 
 
 def test_the_engine_gives_the_same_tokens_with_spares(cpu):
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 128, "num_hidden_layers": 2, "num_experts": 4}
-    model = quantised(tiny("qwen3_moe", **sizes), "fp8_block")
+    model = quantized(tiny("qwen3_moe", **sizes), "fp8_block")
     even, with_spares = (
         engine.run(
             cpu,
@@ -104,7 +109,7 @@ def test_the_engine_gives_the_same_tokens_with_spares(cpu):
     assert engine.difference(even, with_spares) < 1e-3
 
 
-def test_three_ranks_could_not_free_an_nvlink_buffer(cpu):
-    remove = without("wide_ep.limits.drop_nvlink_buffer")
-    with pytest.raises(AssertionError, match="Unsupported ranks"):
-        cpu.run(on_ranks.moe_layer, 3, narrow_r1(), tokens([1, 1, 1]), 5, {}, remove, env=LOW_LATENCY)
+@pytest.mark.parametrize(("ranks", "has_buffer"), [(2, True), (3, False)])
+def test_only_ranks_that_can_free_an_nvlink_buffer_get_one(cpu, ranks, has_buffer):
+    assert (given_to_kernels(cpu, ranks, LOW_LATENCY, 128, FLAG)["nvlink_bytes"] > 0) is has_buffer
+    assert given_to_kernels(cpu, ranks, STOCK, 128, FLAG)["nvlink_bytes"] > 0

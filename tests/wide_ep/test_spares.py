@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import quantised, tiny
+from tests.checkpoints import quantized, tiny
 from tests.wide_ep import on_ranks
 
 EXPERTS, RANKS, EACH = 5, 4, 2  # rank 2 holds a real expert and a spare, rank 3 only spares
@@ -21,14 +21,14 @@ CASES = {
     "deepseek_v3-fp8-filter": ("deepseek_v3", "fp8_block", FILTER),
     "qwen3_moe-static-fp8-filter": ("qwen3_moe", "fp8_tensor", FILTER),
     "deepseek_v3-nvfp4": ("deepseek_v3", "modelopt_nvfp4", {}),
-    "qwen3_moe-quantised-on-load": ("qwen3_moe", None, {"quantization": "fp8"}),
+    "qwen3_moe-quantized-on-load": ("qwen3_moe", None, {"quantization": "fp8"}),
     "gpt_oss-mxfp4": ("gpt_oss", "mxfp4", {}),
 }
 
 
 def checkpoint(family, format):
     folder = tiny(family, **SMALL, **MODELS[family])
-    return quantised(folder, format) if format else folder
+    return quantized(folder, format) if format else folder
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,11 @@
-"""The inner width of an MLP or an expert, dealt out in units."""
+"""The inner width of an MLP or an expert, partitioned in units."""
 
 import functools
 import math
 from dataclasses import dataclass
 
-from vllm_tppad.layout.formats import PLAIN, SMALLEST_REFINED_BLOCK, Format
-from vllm_tppad.layout.spans import Span, deal, rotation
+from vllm_tppad.layout.quantization import PLAIN, SMALLEST_REFINED_BLOCK, Format
+from vllm_tppad.layout.spans import Span, partition, rotation
 
 TOLERANCE = 1.03  # what a coarser unit may cost over an even split
 _PLAIN_UNITS = (128, 64, 32, 16, 8)
@@ -13,11 +13,15 @@ _PLAIN_UNITS = (128, 64, 32, 16, 8)
 
 @dataclass(frozen=True)
 class Columns:
-    """`refinable` columns are an expert's, which vLLM can cut inside a quantisation block."""
+    """`refinable` columns are an expert's, which vLLM can cut inside a quantization block."""
 
     total: int
     format: Format = PLAIN
     refinable: bool = False
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (self.total,)
 
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these columns correctly."""
@@ -27,20 +31,23 @@ class Columns:
         return ranks == 1 or (not extra and each % self._smallest_block == 0)
 
     def unit(self, ranks: int) -> int:
-        """Quantised: the kernel's tile, unless it costs memory. Plain: the largest that costs no time."""
+        """Quantized: the kernel's tile, unless it costs memory. Plain: the largest that costs no time."""
         if self.format.tile is None:
             units = [math.gcd(unit, self.total) for unit in _PLAIN_UNITS if unit >= self.format.least]
-            widest = {unit: deal(self.total, unit, ranks)[0].built for unit in units}
-            return next((u for u in units if widest[u] * ranks <= TOLERANCE * self.total), units[-1])
+            for unit in units:
+                widest = partition(self.total, unit, ranks)[0]
+                if widest.padded_size * ranks <= TOLERANCE * self.total:
+                    return unit
+            return units[-1]
         unit, finest = self.format.tile, math.lcm(self._smallest_block, self.format.least, 16)
-        while unit % (2 * finest) == 0 and _built(self.total, unit, ranks) > TOLERANCE * self.total:
+        while unit % (2 * finest) == 0 and _padded_total(self.total, unit, ranks) > TOLERANCE * self.total:
             unit //= 2
         return unit
 
-    def spans(self, ranks: int, turn: int) -> list[Span]:
-        """Each rank's span in the `turn`-th layer that has these columns."""
+    def spans(self, ranks: int, rotation_index: int) -> list[Span]:
+        """Each rank's span in one of the layers that have these columns."""
         pieces = _pieces(self, ranks)
-        return [pieces[i] for i in rotation([piece.built for piece in pieces], turn)]
+        return [pieces[i] for i in rotation([piece.padded_size for piece in pieces], rotation_index)]
 
     def slower_kernel(self, ranks: int) -> str | None:
         """The kernel that the layer falls back to because its pieces are smaller than a block."""
@@ -55,8 +62,8 @@ class Columns:
 
 @functools.cache
 def _pieces(columns: Columns, ranks: int) -> list[Span]:
-    return deal(columns.total, columns.unit(ranks), ranks)
+    return partition(columns.total, columns.unit(ranks), ranks)
 
 
-def _built(total: int, unit: int, ranks: int) -> int:
-    return sum(span.built for span in deal(total, unit, ranks))
+def _padded_total(total: int, unit: int, ranks: int) -> int:
+    return sum(span.padded_size for span in partition(total, unit, ranks))

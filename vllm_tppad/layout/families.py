@@ -4,12 +4,13 @@ A class that builds a `QKVParallelLinear` from the usual names needs no entry: i
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from vllm_tppad.layout.formats import Format
 from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.quantization import Format
 
 Names = tuple[str, ...]  # of a constructor's argument or a config's key; the first that is set counts
 Lookup = Callable[[Names], Any]
@@ -19,7 +20,7 @@ HIDDEN = ("hidden_size", "embed_dim")
 
 
 @dataclass(frozen=True)
-class Block:
+class HeadModuleSpec:
     """A kind of module that is split by heads."""
 
     name: str = "attention"
@@ -37,6 +38,7 @@ class Block:
     norms: Mapping[str, str] = field(default_factory=dict)  # RMS norms across heads
     state: Mapping[str, str] = field(default_factory=dict)  # attributes that size a recurrent state
     slopes: str | None = None  # the function of the class's module that gives ALiBi slopes
+    padded_heads: str | None = None  # an attribute: the heads that a kernel pads a rank's parameters to
     audited: bool = True  # False: accept only what can be accounted for without knowing the class
 
     def heads(self, lookup: Lookup, format: Format) -> Heads:
@@ -54,6 +56,12 @@ class Block:
             at_load_time=format.at_load_time,
         )
 
+    def axes_of(self, linear: str, parts: int) -> tuple[Axes, ...]:
+        """The ways in which a linear of this name may follow the heads. "*" stands for any other name."""
+        if linear in self.linears:
+            return self.linears[linear]
+        return self.linears.get("*", ((Q,) * parts,))
+
     def head_width(self, lookup: Lookup) -> int:
         return int(lookup(self.width) or lookup(self.wide) // lookup(self.query))
 
@@ -63,18 +71,18 @@ def _sharing(block: int, size: int) -> int:
     return block // math.gcd(block, size)
 
 
-ATTENTION = Block(linears={"k_proj": ((KV,),), "v_proj": ((KV,),)}, audited=False)
+ATTENTION = HeadModuleSpec(linears={"k_proj": ((KV,),), "v_proj": ((KV,),)}, audited=False)
 AUDITED = replace(ATTENTION, audited=True)
 UNREPEATED = replace(ATTENTION, stock_repeats="none")  # stock fails on more ranks than KV heads
 QK_NORMS = {"q_norm": Q, "k_norm": KV}
-MLA = Block(
+MLA = HeadModuleSpec(
     kv=(),
     width=("v_head_dim",),
     rows=("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     wide=(),
     linears={"fused_qkv_a_g_proj": ((None, None, Q),)},
 )
-GROUPED_MLA = Block(  # DeepSeek-V4: the output projection works on groups of heads
+GROUPED_MLA = HeadModuleSpec(  # DeepSeek-V4: the output projection works on groups of heads
     group="output",
     kv=("o_groups",),
     wide=(),
@@ -82,8 +90,9 @@ GROUPED_MLA = Block(  # DeepSeek-V4: the output projection works on groups of he
     unrepeatable_if=("o_groups",),
     linears={"wo_a": ((KV,),), "wo_b": ((KV,),)},
     parameters={"attn_sink": (Q,)},
+    padded_heads="padded_heads",
 )
-MAMBA2 = Block(
+MAMBA2 = HeadModuleSpec(
     "Mamba",
     "state",
     query=("mamba_num_heads", "mamba_n_heads", "num_heads"),
@@ -96,7 +105,7 @@ MAMBA2 = Block(
     parameters=dict.fromkeys(("A", "D", "dt_bias", "norm.weight"), (Q,)),
     state={"num_heads": Q, "intermediate_size": Q, "n_groups": KV, "model_n_groups": KV},
 )
-DELTA_NET = Block(
+DELTA_NET = HeadModuleSpec(
     "delta-net",
     "key",
     query=("linear_num_value_heads",),
@@ -110,7 +119,7 @@ DELTA_NET = Block(
     parameters={"A_log": (Q,), "dt_bias": (Q,), "conv1d.weight": (KV, KV, Q)},
     state={"num_v_heads": Q, "num_k_heads": KV},
 )
-KDA = Block(
+KDA = HeadModuleSpec(
     "KDA",
     query=("linear_attn_config.num_heads",),
     kv=(),
@@ -123,7 +132,7 @@ KDA = Block(
 )
 
 # Class names in vLLM. None: the class keeps itself whole on every rank when its heads do not divide.
-BLOCKS: dict[str, Block | None] = {
+HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
     "BloomAttention": replace(AUDITED, slopes="_get_alibi_slopes"),
     "CohereAttention": replace(AUDITED, parameters={"q_norm.weight": (Q,), "k_norm.weight": (KV,)}),
     "Gemma4Attention": AUDITED,
@@ -150,9 +159,9 @@ ATTENTION_OF = {"gpt_oss": UNREPEATED, **dict.fromkeys(("olmo2", "olmo3", "olmoe
 # Classes whose constructor asserts that TP divides a config's key, although nothing in it needs that.
 NEEDLESS_CHECKS = {"MLPBlock": "intermediate_size", "KimiLinearModel": "num_attention_heads"}
 
-# Attention classes that reach their cache only by calling `attn`, and end in `o_proj`. In a layer that a rank
-# sits out they borrow a cache, which matters to hybrids, with their few attention layers.
-BORROWERS = frozenset({"Qwen3NextAttention", "NemotronHAttention", "GraniteMoeHybridAttention"})
+# Attention classes that reach their cache only by calling `attn`, and end in `o_proj`. Where a layer is idle
+# on a rank, they share another layer's cache. Hybrids gain by that, with their few attention layers.
+SHARE_CACHE_WHEN_IDLE = frozenset({"Qwen3NextAttention", "NemotronHAttention", "GraniteMoeHybridAttention"})
 
 # Classes of transformers that chunk one projection into gate and up.
 PACKED_MLPS = frozenset({"Phi3MLP", "GlmMLP", "Glm4MLP"})
@@ -164,7 +173,7 @@ RECURRENT = {
     ("linear_attn_config.num_heads",): KDA,
 }
 
-# Arguments that a model type passes to a block's constructor, and that its config does not state.
+# Arguments that a model type passes to such a module's constructor, and that its config does not state.
 IMPLIED = {"qwen3_next": {"gqa_interleaved_layout": True}}
 
 # Keys of a text config.
@@ -189,12 +198,39 @@ VOCABULARIES = {
 # Model types whose own loader rounds each rank's expert columns up to whole blocks.
 OWN_EXPERT_LOADER = frozenset({"gpt_oss"})
 
+# Architectures whose experts alternate gate and up columns in one matrix.
+INTERLEAVED_GATE_AND_UP = frozenset({"GptOssForCausalLM"})
+
+# Beginnings of model types that can fuse a row-parallel product with its all-reduce.
+FUSED_ALL_REDUCE = ("kimi_k3", "kimi_linear", "deepseek_v41")
+
 # Beginnings of model types whose checkpoints and loaders give each head its own blocks of scales.
 OWN_QKV_LOADER = ("mimo_v2",)
 
-# Model types that pad a block-quantised shared expert to whole blocks themselves.
+# Model types that pad a block-quantized shared expert to whole blocks themselves.
 PADDED_SHARED_EXPERT = ("deepseek_v4", "deepseek_v41", "deepseek_v41_text")
 
 # Beginnings of a `vision_config`'s model type: towers that vLLM splits whether or not TP divides them.
 SPLIT_TOWERS = ("clip", "idefics3", "llama4", "qwen2_5_vl", "qwen3", "siglip", "smolvlm")
 SPLIT_TOWER_MLPS = (*SPLIT_TOWERS, "intern_vit")
+
+# Families with kernels and collectives of their own for equal shards. None has been shown exact on others.
+_EQUAL_SHARD_FAMILIES = """
+    dots3_note ergo flint glm5next hy_v4 hy_v4_flash inkling inkling2 minimax_m3 muse_spark nemotron_shortcut
+    step5
+"""
+EQUAL_SHARD_PACKAGES = tuple(f"vllm.models.{name}." for name in _EQUAL_SHARD_FAMILIES.split())
+
+# A method of the drafts that project the context's keys and values for all their layers at once, as DFlash
+# does. Unless they use MLA, whose latent has no heads, a rank needs the same KV heads in each layer.
+PROJECTS_ALL_LAYERS = "precompute_and_store_context_kv"
+
+
+def in_vision_tower(name: str) -> bool:
+    """By the name of a module or a tensor, or a pattern for such names."""
+    return re.search("visual|vision", name) is not None
+
+
+def in_any_tower(name: str) -> bool:
+    """Whether it belongs to an encoder of images or sound, or to what joins one to the language model."""
+    return in_vision_tower(name) or re.search("audio|projector|aligner", name) is not None

@@ -5,7 +5,7 @@ Serving, the start-up line, `plan` and `check` all get an expert's format from h
 
 from dataclasses import dataclass, replace
 
-from vllm_tppad.layout.formats import PLAIN_EXPERTS_SM100, TRITON_FP8, Format, Quantisation
+from vllm_tppad.layout.quantization import PLAIN_EXPERTS_SM100, TRITON_FP8, Format, Quantization
 
 _FP8_CAPABILITY = (8, 9)  # below it, FP8 experts run on Marlin
 _NVFP4_COLUMNS = 64  # scales are swizzled in tiles of 128 rows, which gate and up must fill together
@@ -22,16 +22,16 @@ class Kernels:
     deep_gemm_forced: bool = False  # setting its variable to 1 rules out every other FP8 kernel
     lora: bool = False
 
-    def experts(self, quantisation: Quantisation, gated: bool) -> Format:
+    def experts(self, quantization: Quantization, gated: bool) -> Format:
         """The checkpoint's format of experts, with what their kernel adds to it."""
-        format, major = quantisation.experts, self.capability[0] if self.capability else 0
-        if quantisation.method is None:
+        format, major = quantization.experts, self.capability[0] if self.capability else 0
+        if quantization.method is None:
             return PLAIN_EXPERTS_SM100 if major == 10 else format
         if format.refined_by == TRITON_FP8:
             return self._fp8(format)
         if format.refined_by and self.moe_backend not in ("auto", "triton", "humming"):
             return replace(format, refined_by=None, refined_after="dropping --moe-backend")
-        if quantisation.nvfp4_activations and gated and major >= 10:
+        if quantization.nvfp4_activations and gated and major >= 10:
             # On a B200 vLLM prefers TRT-LLM's kernel, which pads for itself.
             swizzled = self.moe_backend in _SWIZZLING_BACKENDS or (self.moe_backend == "auto" and major > 10)
             return replace(format, least=_NVFP4_COLUMNS, multiple=_NVFP4_COLUMNS if swizzled else 1)

@@ -6,14 +6,18 @@ from typing import Any, Literal
 
 from vllm_tppad.layout import families
 from vllm_tppad.layout.columns import Columns
-from vllm_tppad.layout.families import Block, Lookup, Names
-from vllm_tppad.layout.formats import PLAIN, Format, Quantisation
+from vllm_tppad.layout.families import HeadModuleSpec, Lookup, Names
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.kernels import Kernels
+from vllm_tppad.layout.quantization import PLAIN, Format, Quantization
 
 VOCABULARY_MULTIPLE = 64  # vLLM pads every vocabulary to this
 
 Kind = Literal["attention", "recurrent", "mlp", "shared", "experts", "vision", "vocabulary", "draft"]
+HEADS: tuple[Kind, ...] = ("attention", "recurrent")
+LANGUAGE_LAYERS: tuple[Kind, ...] = (*HEADS, "mlp", "shared", "experts")
+LAYERS: tuple[Kind, ...] = (*LANGUAGE_LAYERS, "vision")  # "vision" stands for every tower
+_COLUMN_NAMES = {"mlp": "MLP", "shared": "shared-expert", "experts": "expert", "vision": "vision MLP"}
 
 
 @dataclass(frozen=True)
@@ -24,17 +28,17 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSizes:
     """What a layout is computed from."""
 
     axes: tuple[Axis, ...]
     layers: int
-    quantisation: Quantisation
+    quantization: Quantization
     formats: Mapping[Kind, Format]
     sparse: bool = False  # its MLA reads the tokens that an indexer picks
 
     def format(self, kind: Kind) -> Format:
-        return self.formats.get(kind, self.quantisation.linears)
+        return self.formats.get(kind, self.quantization.linears)
 
 
 def lookup_in(config: Mapping[str, Any]) -> Lookup:
@@ -53,24 +57,24 @@ def lookup_in(config: Mapping[str, Any]) -> Lookup:
 def read(
     config: Mapping[str, Any],
     attention: Iterable[tuple[int, int, int]],
-    quantisation: Quantisation,
+    quantization: Quantization,
     vision: Mapping[str, Any] | None = None,
     kernels: Kernels = Kernels(),  # noqa: B008  # it is frozen
-) -> Model:
+) -> ModelSizes:
     """`config` is the text model's; `attention` has each kind of layer's heads, KV heads and head size."""
     get = lookup_in({**config, **families.IMPLIED.get(config.get("model_type", ""), {})})
     layers = get(("num_hidden_layers", "n_layer")) or len(get(("layer_types", "layers_block_type")) or [None])
     dense, moe = get(("first_k_dense_replace",)) or layers, range(layers - 1, layers)
 
     def format_of(module: str, where: Sequence[int]) -> Format:
-        return quantisation.of(f"model.layers.{layer}.{module}" for layer in where)
+        return quantization.of(f"model.layers.{layer}.{module}" for layer in where)
 
     formats: dict[Kind, Format] = {
         "attention": format_of("self_attn.o_proj", range(layers)),
         "mlp": format_of("mlp.down_proj", range(dense)),
         "shared": format_of("mlp.shared_experts.down_proj", moe),
-        "experts": kernels.experts(quantisation, gated=get(families.ACTIVATION) not in families.UNGATED),
-        "vision": PLAIN if any("vis" in name for name in quantisation.ignored) else quantisation.linears,
+        "experts": kernels.experts(quantization, gated=get(families.ACTIVATION) not in families.UNGATED),
+        "vision": PLAIN if any(map(families.in_vision_tower, quantization.ignored)) else quantization.linears,
     }
     if config.get("model_type", "").startswith(families.OWN_QKV_LOADER):
         formats["attention"] = PLAIN
@@ -78,19 +82,19 @@ def read(
     axes = [
         *_attention(config, attention, formats["attention"]),
         *(
-            _heads("recurrent", block, block.heads(get, quantisation.linears))
-            for keys, block in families.RECURRENT.items()
+            heads_axis("recurrent", spec, spec.heads(get, quantization.linears))
+            for keys, spec in families.RECURRENT.items()
             if get(keys)
         ),
         *_widths(get, {**formats, "experts": PLAIN} if own_loader else formats),
         *_tower(vision or {}),
         *(_vocabulary(name, size) for key, name in families.VOCABULARIES.items() if (size := get((key,)))),
     ]
-    sparse = attention_block(get) is families.MLA and bool(get(families.INDEXER))
-    return Model(tuple(dict.fromkeys(axes)), layers, quantisation, formats, sparse)
+    sparse = attention_spec(get) is families.MLA and bool(get(families.INDEXER))
+    return ModelSizes(tuple(dict.fromkeys(axes)), layers, quantization, formats, sparse)
 
 
-def attention_block(get: Lookup) -> Block:
+def attention_spec(get: Lookup) -> HeadModuleSpec:
     if get(("o_groups",)):
         return families.GROUPED_MLA
     if get(("kv_lora_rank",)):
@@ -101,18 +105,24 @@ def attention_block(get: Lookup) -> Block:
 def _attention(
     config: Mapping[str, Any], sizes: Iterable[tuple[int, int, int]], format: Format
 ) -> list[Axis]:
-    block = attention_block(lookup_in(config))
-    return [_heads("attention", block, attention_heads(config, each, format)) for each in sizes if each[0]]
+    spec = attention_spec(lookup_in(config))
+    return [heads_axis("attention", spec, attention_heads(config, each, format)) for each in sizes if each[0]]
 
 
 def attention_heads(config: Mapping[str, Any], sizes: tuple[int, int, int], format: Format) -> Heads:
     layer = dict(zip(("num_heads", "num_kv_heads", "head_dim"), sizes, strict=True))
-    return attention_block(lookup_in(config)).heads(lookup_in({**config, **layer}), format)
+    return attention_spec(lookup_in(config)).heads(lookup_in({**config, **layer}), format)
 
 
-def _heads(kind: Kind, block: Block, heads: Heads) -> Axis:
-    groups = f" in {heads.kv} {block.group} groups" if heads.kv != heads.query else ""
-    return Axis(kind, heads, f"{heads.query} {'vision' if kind == 'vision' else block.name} heads{groups}")
+def heads_axis(kind: Kind, spec: HeadModuleSpec, heads: Heads) -> Axis:
+    name = f"{heads.query} {'vision' if kind == 'vision' else spec.name} heads"
+    if heads.kv != heads.query:
+        name += f" in {heads.kv} {spec.group} groups"
+    return Axis(kind, heads, name)
+
+
+def columns_axis(kind: Kind, columns: Columns) -> Axis:
+    return Axis(kind, columns, f"{columns.total} {_COLUMN_NAMES[kind]} columns")
 
 
 def _widths(get: Lookup, formats: Mapping[Kind, Format]) -> list[Axis]:
@@ -126,15 +136,12 @@ def _widths(get: Lookup, formats: Mapping[Kind, Format]) -> list[Axis]:
         if get(("model_type",)) in families.PADDED_SHARED_EXPERT and formats["shared"].rows > 1:
             shared = 0
         widths = {"mlp": dense if _has_dense_layers(get) else 0, "shared": shared, "experts": expert}
-    names = {"mlp": "MLP", "shared": "shared-expert", "experts": "expert"}
-    return [
-        Axis(
-            kind, Columns(width, formats[kind], refinable=kind == "experts"), f"{width} {names[kind]} columns"
-        )
-        for kind, sizes in widths.items()
-        for width in (sizes if isinstance(sizes, list) else [sizes])  # a few families list one for each layer
-        if width
-    ]
+    axes = []
+    for kind, found in widths.items():
+        by_layer = found if isinstance(found, list) else [found]  # a few families list one for each layer
+        for width in filter(None, by_layer):
+            axes.append(columns_axis(kind, Columns(width, formats[kind], refinable=kind == "experts")))
+    return axes
 
 
 def _times(width: Any, count: int | None) -> int:
@@ -155,9 +162,11 @@ def _has_dense_layers(get: Lookup) -> bool:
 def _tower(config: Mapping[str, Any]) -> list[Axis]:
     kind, axes = config.get("model_type", ""), []
     if kind.startswith(families.SPLIT_TOWERS):
-        axes.append(_heads("vision", families.ATTENTION, families.ATTENTION.heads(lookup_in(config), PLAIN)))
+        axes.append(
+            heads_axis("vision", families.ATTENTION, families.ATTENTION.heads(lookup_in(config), PLAIN))
+        )
     if kind.startswith(families.SPLIT_TOWER_MLPS) and (width := config.get("intermediate_size")):
-        axes.append(Axis("vision", Columns(width), f"{width} vision MLP columns"))
+        axes.append(columns_axis("vision", Columns(width)))
     return axes
 
 

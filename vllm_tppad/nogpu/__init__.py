@@ -5,7 +5,8 @@ CPU ranks compute on vLLM's CPU path and the simulated GPU on its CUDA path. The
 
 import os
 
-from vllm_tppad import PLATFORM, gpus
+from vllm_tppad import gpus
+from vllm_tppad.envs import PLATFORM
 
 CPU = "cpu"
 SIMULATED = "sim-"  # before a GPU's name

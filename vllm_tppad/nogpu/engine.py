@@ -115,9 +115,11 @@ def generate(
         prompt_logprobs=0 if prompt_logprobs else None,
         detokenize=not config.model_config.skip_tokenizer_init,
     )
-    inputs = [p if isinstance(p, str | Mapping) else {"prompt_token_ids": list(p)} for p in prompts]
+    inputs: list[Any] = [
+        p if isinstance(p, str | Mapping) else {"prompt_token_ids": list(p)} for p in prompts
+    ]
     with failures.own_error():
-        requests = llm.generate(inputs, sampling, use_tqdm=False)
+        requests: list[Any] = llm.generate(inputs, sampling, use_tqdm=False)
     completions = [request.outputs[0] for request in requests]
     return Result(
         prompt_tokens=[list(r.prompt_token_ids) for r in requests],

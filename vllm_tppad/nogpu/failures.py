@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm_tppad.nogpu.launcher import RankTraceback
 from vllm_tppad.nogpu.parent import portable
-from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patching import Patches
 
 WORKER_PROCESS = "vllm.v1.executor.multiproc_executor:WorkerProc"
 # What the engine cannot go on from. Other calls, such as loading an adapter, may fail and be answered.
@@ -27,7 +27,7 @@ _FATAL = (
 )
 _LONGEST_TRACEBACK = 30_000  # characters; a worker would block on more than a pipe holds
 
-seams = Seams()
+patches = Patches()
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def own_error() -> Iterator[None]:
         raise error from RankTraceback(text)
 
 
-@seams.wrap(f"{WORKER_PROCESS}.__init__")
+@patches.wrap(f"{WORKER_PROCESS}.__init__")
 def call_or_exit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
@@ -61,7 +61,7 @@ def call_or_exit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         os._exit(1)  # vLLM watches its workers' processes, and shuts down when one ends
 
 
-@seams.wrap(f"{WORKER_PROCESS}.worker_busy_loop")
+@patches.wrap(f"{WORKER_PROCESS}.worker_busy_loop")
 def watch_steps(original: Callable[..., None], self: Any) -> None:
     for name in _FATAL:
         setattr(self.worker, name, functools.partial(call_or_exit, getattr(self.worker, name)))

@@ -14,7 +14,8 @@ from typing import IO, Any, TypeVar
 
 import cloudpickle
 
-from vllm_tppad import PLATFORM, nogpu
+from vllm_tppad import nogpu
+from vllm_tppad.envs import PLATFORM
 
 Result = TypeVar("Result")
 Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, str]]

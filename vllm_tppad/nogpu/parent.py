@@ -16,7 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from vllm_tppad import PLATFORM, nogpu
+from vllm_tppad import nogpu
+from vllm_tppad.envs import PLATFORM
 
 _ENGINE = (
     "vllm.entrypoints.llm",
@@ -44,7 +45,7 @@ def warm_up(platform: str) -> None:
     from vllm.model_executor.models import registry
 
     get_checkpoint_conversion_mapping("llama")  # compiles the patterns of all families
-    registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would import vLLM again
+    registry._run_in_subprocess = lambda fn: fn()  # a new interpreter would import vLLM again
     gc.freeze()
     gc.unfreeze = lambda: None  # a collection would copy the parent's whole heap into the rank
     gc.enable()

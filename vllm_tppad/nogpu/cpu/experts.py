@@ -1,4 +1,4 @@
-"""Unquantised routed experts in plain torch."""
+"""Unquantized routed experts in plain torch."""
 
 from collections.abc import Callable
 from typing import Any

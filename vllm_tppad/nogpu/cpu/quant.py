@@ -1,7 +1,7 @@
-"""Quantised layers on CPU ranks, as unquantised ones on a dequantised copy of their weights.
+"""Quantized layers on CPU ranks, as unquantized ones on a dequantized copy of their weights.
 
 vLLM's own methods create, check and load the parameters, which then stay as loaded. Activations are not
-quantised. The copy is not a parameter, so a rank's weights still count at their quantised size.
+quantized. The copy is not a parameter, so a rank's weights still count at their quantized size.
 """
 
 import copy
@@ -10,55 +10,57 @@ from typing import Any
 
 import torch
 
-from vllm_tppad.nogpu.cpu.quant_weights import dequantise
-from vllm_tppad.nogpu.stand_ins import float32, quantise
-from vllm_tppad.patches.seams import Seams
+from vllm_tppad.nogpu.cpu.quant_weights import dequantize
+from vllm_tppad.nogpu.stand_ins import float32, quantize
+from vllm_tppad.patching import Patches
 
-seams = Seams()
+patches = Patches()
 LAYERS = "vllm.model_executor.layers"
 
 
 def install() -> None:
     """Call this wherever an engine's config is made or a model is built."""
-    seams.install()
-    float32.seams.install()
+    patches.install()
+    float32.patches.install()
 
 
-@seams.wrap(f"{LAYERS}.quantization.utils.marlin_utils:_query_cpu_marlin_supported_quant_types")
+@patches.wrap(f"{LAYERS}.quantization.utils.marlin_utils:_query_cpu_marlin_supported_quant_types")
 def _allow_8_bit_gptq(original: Callable[..., Any], *args: Any) -> list[Any]:
     from vllm.scalar_type import scalar_types
 
     return [*original(*args), scalar_types.uint8b128]
 
 
-@seams.wrap(f"{LAYERS}.quantization.auto_awq:AutoAWQConfig.get_min_capability")
+@patches.wrap(f"{LAYERS}.quantization.auto_awq:AutoAWQConfig.get_min_capability")
 def _allow_awq_in_split_groups(original: Callable[..., Any], config: type) -> int:
     return -1  # what `MoeWNA16Config` takes a CPU's capability to be
 
 
-# vLLM can build a quantised layer with no kernel, for a checkpoint that it only means to dequantise.
+# vLLM can build a quantized layer with no kernel, for a checkpoint that it only means to dequantize.
 
 
-@seams.wrap("vllm.model_executor.kernels.linear.base:LinearKernelOracle.maybe_skip_for_requantization_source")
+@patches.wrap(
+    "vllm.model_executor.kernels.linear.base:LinearKernelOracle.maybe_skip_for_requantization_source"
+)
 def _no_linear_kernel(original: Callable[..., Any]) -> bool:
     return True
 
 
-@seams.wrap("vllm.model_executor.kernels.linear:_resolve_backend_kernels")
+@patches.wrap("vllm.model_executor.kernels.linear:_resolve_backend_kernels")
 def _no_integer_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> list[type]:
     from vllm.model_executor.kernels.linear.requantization_source import FakeInt8LinearKernel
 
     return [FakeInt8LinearKernel]
 
 
-@seams.wrap(
+@patches.wrap(
     "vllm.model_executor.kernels.linear.requantization_source:_FakeLinearKernel.process_weights_after_loading"
 )
 def _no_repacking(original: Callable[..., Any], *args: Any) -> None:
     pass
 
 
-@seams.wrap(f"{LAYERS}.fused_moe.oracle.base:MoEKernelOracle.maybe_skip_for_requantization_source")
+@patches.wrap(f"{LAYERS}.fused_moe.oracle.base:MoEKernelOracle.maybe_skip_for_requantization_source")
 def _no_experts_kernel(original: Callable[..., Any], oracle: Any) -> Any:
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoEKernelOracle
     from vllm.model_executor.layers.quantization.online.requantization import (
@@ -71,10 +73,10 @@ def _no_experts_kernel(original: Callable[..., Any], oracle: Any) -> Any:
         return original(oracle)
 
 
-# Quantising at load time is vLLM's own code, short of these two steps.
+# Quantizing at load time is vLLM's own code, short of these two steps.
 
 
-@seams.wrap("vllm._custom_ops:scaled_fp8_quant", "scale")
+@patches.wrap("vllm._custom_ops:scaled_fp8_quant", "scale")
 def _to_fp8(
     original: Callable[..., Any],
     x: torch.Tensor,
@@ -82,11 +84,11 @@ def _to_fp8(
     use_per_token_if_dynamic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if scale is None:
-        scale = quantise.fp8_scale(x, use_per_token_if_dynamic)
-    return quantise.rounded(x, scale, quantise.FP8), scale
+        scale = quantize.fp8_scale(x, use_per_token_if_dynamic)
+    return quantize.rounded(x, scale, quantize.FP8), scale
 
 
-@seams.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
+@patches.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
 def _keep_fp8_experts(
     original: Callable[..., Any], method: Any, layer: Any, *tensors: Any, **input_scales: Any
 ) -> None:
@@ -100,7 +102,7 @@ def _keep_fp8_experts(
 # vLLM's loaders go by the class of a layer's method, so each method keeps its class and gets two functions.
 
 
-@seams.wrap(f"{LAYERS}.linear:resolve_quant_method")
+@patches.wrap(f"{LAYERS}.linear:resolve_quant_method")
 def _linear(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
@@ -109,14 +111,14 @@ def _linear(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return method
 
     def prepare(layer: Any) -> None:
-        layer.dequantised = linear_weight(layer).to(layer.params_dtype)
+        layer.dequantized = linear_weight(layer).to(layer.params_dtype)
         method.use_marlin = True  # "packed for a kernel": MLA then reads its up-projection through `apply`
 
-    method.apply = lambda layer, x, bias=None: torch.nn.functional.linear(x, layer.dequantised, bias)
+    method.apply = lambda layer, x, bias=None: torch.nn.functional.linear(x, layer.dequantized, bias)
     return _after_loading(method, prepare)
 
 
-@seams.wrap(f"{LAYERS}.fused_moe.routed_experts:RoutedExperts._get_quant_method")
+@patches.wrap(f"{LAYERS}.fused_moe.routed_experts:RoutedExperts._get_quant_method")
 def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
@@ -144,11 +146,11 @@ def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
     from vllm.model_executor.layers.quantization.online.requantization import OnlineRequantizationMixin
 
-    quantise_weights = method.process_weights_after_loading
+    quantize_weights = method.process_weights_after_loading
 
     def process(layer: Any) -> None:
         if isinstance(method, OnlineRequantizationMixin):
-            quantise_weights(layer)
+            quantize_weights(layer)
         prepare(layer)
 
     method.process_weights_after_loading = process
@@ -156,16 +158,16 @@ def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
 
 
 def linear_weight(layer: Any) -> torch.Tensor:
-    """This rank's shard of a quantised linear layer, in float32."""
+    """This rank's shard of a quantized linear layer, in float32."""
     parts = {name: parameter.data for name, parameter in layer.named_parameters(recurse=False)}
-    if "weight" in parts and parts["weight"].stride(1) > 1:  # quantising at load time leaves it transposed
+    if "weight" in parts and parts["weight"].stride(1) > 1:  # quantizing at load time leaves it transposed
         parts["weight"] = parts["weight"].T
     columns = getattr(layer, "input_size_per_partition", layer.input_size)
-    return dequantise(parts, layer.output_partition_sizes, columns, getattr(layer, "weight_block_size", None))
+    return dequantize(parts, layer.output_partition_sizes, columns, getattr(layer, "weight_block_size", None))
 
 
 def expert_weights(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's shards of quantised routed experts, gate and up then down, in float32."""
+    """This rank's shards of quantized routed experts, gate and up then down, in float32."""
     moe = layer.moe_config
     hidden, width = moe.hidden_dim, moe.intermediate_size_per_partition
     block = getattr(layer.quant_method, "moe_block_shape", None) or getattr(layer, "weight_block_size", None)
@@ -179,7 +181,7 @@ def expert_weights(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
         weights = torch.empty(layer.local_num_experts, sum(widths), columns, dtype=torch.float32)
         for expert, weight in enumerate(weights):
             weight.copy_(
-                dequantise({name: part[expert] for name, part in parts.items()}, widths, columns, block)
+                dequantize({name: part[expert] for name, part in parts.items()}, widths, columns, block)
             )
         return weights
 

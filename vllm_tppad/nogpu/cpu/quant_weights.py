@@ -1,4 +1,4 @@
-"""Dequantise a layer's parameters as vLLM loaded them: one rule for all formats, from shapes and dtypes."""
+"""Dequantize a layer's parameters as vLLM loaded them: one rule for all formats, from shapes and dtypes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from vllm_tppad.nogpu.stand_ins.packing import fp4_values, unpack
 
 
-def dequantise(
+def dequantize(
     parts: Mapping[str, torch.Tensor], widths: Sequence[int], columns: int, block: Sequence[int] | None = None
 ) -> torch.Tensor:
     """The float32 matrix `(values - zero points) x scales`, of `sum(widths)` rows.
@@ -57,4 +57,4 @@ def _first(parts: Mapping[str, torch.Tensor], *names: str) -> torch.Tensor:
     for name in names:
         if name in parts:
             return parts[name]
-    raise NotImplementedError(f"CPU ranks cannot dequantise a layer that holds {', '.join(parts)}.")
+    raise NotImplementedError(f"CPU ranks cannot dequantize a layer that holds {', '.join(parts)}.")

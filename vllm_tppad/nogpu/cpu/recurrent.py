@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patching import Patches
 
-seams = Seams()
+patches = Patches()
 MAMBA = "vllm.model_executor.layers.mamba.ops.cpu"
 Step = Callable[[Tensor, int], Tensor]  # writes a token's output, and returns the state after it
 
@@ -25,7 +25,7 @@ def install() -> None:
 
     core = gdn_attention.cpu_gdn_attention_core
     core.__annotations__ = get_annotations(core, eval_str=True)  # or torch looks in the wrapper's module
-    seams.install()
+    patches.install()
 
 
 def _sequences(
@@ -52,8 +52,8 @@ def _for_each_head(groups: Tensor, heads: int) -> Tensor:
     return groups.float().repeat_interleave(heads // groups.size(-2), -2)
 
 
-@seams.wrap(f"{MAMBA}.gdn_attention:causal_conv1d_update_cpu")
-@seams.wrap(f"{MAMBA}.causal_conv1d:causal_conv1d_update_cpu")
+@patches.wrap(f"{MAMBA}.gdn_attention:causal_conv1d_update_cpu")
+@patches.wrap(f"{MAMBA}.causal_conv1d:causal_conv1d_update_cpu")
 def _convolve(
     original: Callable[..., Any],
     x: Tensor,
@@ -87,7 +87,7 @@ def _mamba(out: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, 
     return step
 
 
-@seams.wrap("vllm._cpu_ops:mamba_chunk_scan_fwd_cpu", "final_states", "chunk_states")
+@patches.wrap("vllm._cpu_ops:mamba_chunk_scan_fwd_cpu", "final_states", "chunk_states")
 def _mamba_prefill(original: Callable[..., Any], out: Tensor, states: Tensor, *args: Any) -> None:
     *inputs, gate, starts, chunk_states, chunk_starts = args
     assert gate is None
@@ -100,7 +100,7 @@ def _mamba_prefill(original: Callable[..., Any], out: Tensor, states: Tensor, *a
                 chunk_states[chunk_ending[token + 1]] = states[sequence]
 
 
-@seams.wrap("vllm._cpu_ops:selective_state_update_cpu", "dst_state_batch_indices", "num_accepted_tokens")
+@patches.wrap("vllm._cpu_ops:selective_state_update_cpu", "dst_state_batch_indices", "num_accepted_tokens")
 def _mamba_decode(original: Callable[..., Any], states: Tensor, *args: Any) -> None:
     x, dt, a, b, c, d, gate, dt_bias, softplus, slots, new_slots, _, out, accepted, starts = args
     assert gate is None and softplus and slots.equal(new_slots)
@@ -129,10 +129,10 @@ def _gates(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor
     return -A_log.float().exp() * functional.softplus(a.float() + dt_bias), b.float().sigmoid()
 
 
-seams.wrap("vllm._cpu_ops:fused_gdn_gating_cpu")(lambda original, **inputs: _gates(**inputs))
+patches.wrap("vllm._cpu_ops:fused_gdn_gating_cpu")(lambda original, **inputs: _gates(**inputs))
 
 
-@seams.wrap("vllm._cpu_ops:chunk_gated_delta_rule_cpu", "initial_state_indices", "checkpoint_offsets")
+@patches.wrap("vllm._cpu_ops:chunk_gated_delta_rule_cpu", "initial_state_indices", "checkpoint_offsets")
 def _delta_prefill(original: Callable[..., Any], **call: Any) -> tuple[Tensor, Tensor]:
     out, step = _delta_rule(*(call[name] for name in ("query", "key", "value", "g", "beta")))
     states, offsets = call["initial_state"], call.get("checkpoint_offsets")
@@ -147,8 +147,8 @@ def _delta_prefill(original: Callable[..., Any], **call: Any) -> tuple[Tensor, T
     return out, states
 
 
-@seams.wrap("vllm._cpu_ops:fused_sigmoid_gating_delta_rule_update_cpu", "initial_state_indices")
-@seams.wrap("vllm._cpu_ops:fused_sigmoid_gating_delta_rule_update_spec_cpu", "spec_state_indices")
+@patches.wrap("vllm._cpu_ops:fused_sigmoid_gating_delta_rule_update_cpu", "initial_state_indices")
+@patches.wrap("vllm._cpu_ops:fused_sigmoid_gating_delta_rule_update_spec_cpu", "spec_state_indices")
 def _delta_decode(original: Callable[..., Any], *, q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Tensor:
     out, step = _delta_rule(q, k, v, *_gates(call["A_log"], call["a"], call["b"], call["dt_bias"]))
     slots = call.get("spec_state_indices", call.get("initial_state_indices"))
@@ -156,18 +156,21 @@ def _delta_decode(original: Callable[..., Any], *, q: Tensor, k: Tensor, v: Tens
     return out.transpose(0, 1) if out.ndim == 4 else out
 
 
-@seams.wrap(f"{MAMBA}.gdn_attention:cpu_gdn_attention_core", "mixed_qkv", "layer_name")
+@patches.wrap(f"{MAMBA}.gdn_attention:cpu_gdn_attention_core", "mixed_qkv", "layer_name")
 def _delta_net(original: Callable[..., Any], *args: Any) -> None:
     """vLLM's own dispatch insists on bfloat16, for the sake of its kernels."""
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention as gdn
 
-    *tensors, name = args
+    mixed_qkv, b, a, out, name = args
     context = gdn.get_forward_context()
     if context.attn_metadata is None:
         return
     layer = context.no_compile_layers[gdn._resolve_layer_name(name)]
-    metadata, width = context.attn_metadata[layer.prefix], layer.conv_kernel_size
+    metadata: Any = context.attn_metadata[layer.prefix]
+    width = layer.conv_kernel_size
     if layer.num_spec:
-        gdn._cpu_gdn_attention_spec_aware(layer, metadata, *tensors, width, width - 1 + layer.num_spec)
+        gdn._cpu_gdn_attention_spec_aware(
+            layer, metadata, mixed_qkv, b, a, out, width, width - 1 + layer.num_spec
+        )
     else:
-        gdn._cpu_gdn_attention_nonspec(layer, metadata, *tensors)
+        gdn._cpu_gdn_attention_nonspec(layer, metadata, mixed_qkv, b, a, out)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from vllm_tppad import corrections
+from vllm_tppad.layout import messages
 from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.patches import corrections, records
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 MEMORY_CAP = 3 << 30  # what one build may add to its process
 
-Model = str | os.PathLike[str]
+ModelPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Rank:
     kernels: dict[str, list[str]]  # of attention, linear and moe layers
     kv_heads: dict[str, int]  # by layer, as reported to the engine; 0 for a recurrent state
     pickled: bytes = field(repr=False)
+    layouts: tuple[str, ...] = ()  # the lines that the model and its draft log at start
     corrections: tuple[str, ...] = ()  # what the plugin changes, apart from the layout
 
     @property
@@ -54,20 +56,20 @@ class Plan:
     max_model_len: int
 
 
-def build(launcher: Launcher, model: Model, tp: int = 1, rank: int = 0, **options: Any) -> Rank:
+def build(launcher: Launcher, model: ModelPath, tp: int = 1, rank: int = 0, **options: Any) -> Rank:
     """Build one rank, counted through TP and then PP, with these options for `EngineArgs`."""
     return next(build_ranks(launcher, model, tp, [rank], **options))
 
 
 def build_ranks(
-    launcher: Launcher, model: Model, tp: int, ranks: Iterable[int], **options: Any
+    launcher: Launcher, model: ModelPath, tp: int, ranks: Iterable[int], **options: Any
 ) -> Iterator[Rank]:
     """Build each rank in a process of its own, two at a time."""
     return launcher.map(lambda rank: build_here(configure(model, tp, **options), rank), ranks, at_once=2)
 
 
 def plan(
-    launcher: Launcher, model: Model, tp: int = 1, ranks: Iterable[int] | None = None, **options: Any
+    launcher: Launcher, model: ModelPath, tp: int = 1, ranks: Iterable[int] | None = None, **options: Any
 ) -> Plan:
     """Build `ranks` (all by default; at least one of each stage) and plan the KV cache over them."""
     ranks = range(tp * options.get("pipeline_parallel_size", 1)) if ranks is None else ranks
@@ -75,7 +77,7 @@ def plan(
     return launcher.run(lambda: plan_here(configure(model, tp, **options), built), 1)[0]
 
 
-def configure(model: Model, tp: int = 1, **options: Any) -> "VllmConfig":
+def configure(model: ModelPath, tp: int = 1, **options: Any) -> "VllmConfig":
     """In a launcher's process: the config that `vllm serve` would arrive at. It needs only config.json."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
@@ -134,6 +136,7 @@ def describe(worker: "Worker") -> Rank:
         kernels={kind: sorted(names) for kind, names in kernels.items()},
         kv_heads={name: getattr(layer.spec, "num_kv_heads", 0) for name, layer in layers.items()},
         pickled=cloudpickle.dumps(answers),
+        layouts=tuple(messages.summary(plan.as_built()) for plan in records.plans),
         corrections=tuple(corrections.noted),
     )
 

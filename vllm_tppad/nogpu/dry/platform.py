@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_tppad import PLATFORM, nogpu
+from vllm_tppad import nogpu
+from vllm_tppad.envs import PLATFORM
 from vllm_tppad.nogpu.dry import driver
 
 GPU = nogpu.gpu(os.environ[PLATFORM])

@@ -6,7 +6,7 @@ from unittest import mock
 
 from vllm.model_executor.models.transformers.base import Base
 
-from vllm_tppad.patches.shown import shown
+from vllm_tppad.patching import override_attrs
 
 _STAND_INS = {
     "gc.collect": lambda *_: 0,  # in a fork, it would copy the whole heap
@@ -23,11 +23,12 @@ def take() -> None:
     for target, stand_in in _STAND_INS.items():
         mock.patch(target, stand_in).start()
     sys.modules.setdefault("vllm.tilelang_utils", mock.MagicMock())  # it parses its kernels on import
-    find_classes = Base._pre_trained_model_classes.func
+    cached_property = vars(Base)["_pre_trained_model_classes"]
+    find_classes = cached_property.func
 
     def from_one_layer(self: Any) -> Any:
         """The Transformers backend builds the model an extra time, to learn its classes."""
-        with shown(self.text_config, {"num_hidden_layers": 1}):
+        with override_attrs(self.text_config, {"num_hidden_layers": 1}):
             return find_classes(self)
 
-    Base._pre_trained_model_classes.func = from_one_layer
+    cached_property.func = from_one_layer

@@ -60,7 +60,7 @@ class ConstructOnly(BaseModelLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        with set_default_torch_dtype(model_config.dtype), vllm_config.device_config.device:
+        with set_default_torch_dtype(model_config.dtype), torch.device(vllm_config.device_config.device):
             return self.create_model(vllm_config, model_config, prefix).eval()
 
     def download_model(self, model_config: ModelConfig) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vllm_tppad.nogpu.stand_ins import float32
-from vllm_tppad.patches.seams import Seams, arguments
+from vllm_tppad.patching import Patches, bind_arguments
 
 MARLIN = "vllm.model_executor.layers.quantization.utils.marlin_utils"
 _ASSERT_16_BITS = (
@@ -21,7 +21,7 @@ _ASSERT_16_BITS = (
     "vllm.v1.attention.backends.flashinfer:FlashInferImpl.maybe_quant_query",
 )
 
-seams = Seams()
+patches = Patches()
 
 
 def install() -> None:
@@ -30,8 +30,8 @@ def install() -> None:
     from vllm.v1.attention.backends.mla import flashattn_mla, triton_mla
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
-    seams.install()
-    float32.seams.install()
+    patches.install()
+    float32.patches.install()
     for backend in (
         AttentionBackend,
         flash_attn.FlashAttentionBackend,
@@ -64,16 +64,16 @@ def _drop_dtype_assertions(function: Any) -> None:
 # Marlin's small floats lack an exponent bias that depends on the dtype. Float32 has bfloat16's exponent.
 
 
-@seams.wrap(f"{MARLIN}_fp8:fp8_fused_exponent_bias_into_scales")
+@patches.wrap(f"{MARLIN}_fp8:fp8_fused_exponent_bias_into_scales")
 def fp8_exponent(original: Callable[..., torch.Tensor], scales: torch.Tensor) -> torch.Tensor:
     if scales.dtype != torch.float32:
         return original(scales)
     return scales * original(torch.ones(1, dtype=torch.bfloat16))
 
 
-@seams.wrap(f"{MARLIN}_fp4:nvfp4_marlin_process_global_scale", "a_dtype")
+@patches.wrap(f"{MARLIN}_fp4:nvfp4_marlin_process_global_scale", "a_dtype")
 def fp4_exponent(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    call = arguments(original, *args, **kwargs)
+    call = bind_arguments(original, *args, **kwargs)
     if call.arguments["a_dtype"] == torch.float32:
         call.arguments["a_dtype"] = torch.bfloat16
     return original(*call.args, **call.kwargs)

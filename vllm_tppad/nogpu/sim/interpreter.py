@@ -12,7 +12,7 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from vllm_tppad.patches.seams import Seams
+from vllm_tppad.patching import Patches
 
 MODULE = "triton.runtime.interpreter"
 BUILDER = f"{MODULE}:InterpreterBuilder"
@@ -33,12 +33,12 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
 }
 
-seams = Seams()
+patches = Patches()
 _prepared: set[int] = set()  # the globals of modules whose kernels have run
 
 
 def install() -> None:
-    seams.install()
+    patches.install()
     np.seterr(all="ignore")  # kernels compute with the infinities in lanes that they mask
     interpreter.InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
     interpreter.InterpretedFunction.constexprs = property(_constexprs)
@@ -84,18 +84,18 @@ def _narrow(values: np.ndarray, to: tl.dtype) -> TensorHandle:
     return TensorHandle(wide.clamp(-limit, limit).to(dtype).view(torch.uint8).numpy(), to)
 
 
-@seams.wrap(f"{BUILDER}.cast_impl")
-@seams.wrap(f"{BUILDER}.create_fp_to_fp")
+@patches.wrap(f"{BUILDER}.cast_impl")
+@patches.wrap(f"{BUILDER}.create_fp_to_fp")
 def cast(original: Any, self: Any, source: TensorHandle, to: tl.dtype, *rounding: Any) -> TensorHandle:
     return _narrow(_widen(source).data, to.scalar)
 
 
-@seams.wrap(f"{BUILDER}.create_dot")
+@patches.wrap(f"{BUILDER}.create_dot")
 def dot(original: Callable[..., Any], self: Any, a: TensorHandle, b: TensorHandle, *rest: Any) -> Any:
     return original(self, _widen(a), _widen(b), *rest)
 
 
-@seams.wrap(f"{BUILDER}.binary_op")
+@patches.wrap(f"{BUILDER}.binary_op")
 def combine(original: Callable[..., Any], self: Any, a: TensorHandle, b: TensorHandle, operator: Any) -> Any:
     if a.data.dtype.kind != "u" or a.dtype.scalar not in _NARROW:
         return original(self, a, b, operator)
@@ -103,7 +103,7 @@ def combine(original: Callable[..., Any], self: Any, a: TensorHandle, b: TensorH
     return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result, a.dtype.scalar)
 
 
-@seams.wrap(f"{MODULE}:_implicit_cvt")
+@patches.wrap(f"{MODULE}:_implicit_cvt")
 def convert_argument(original: Callable[..., Any], argument: Any) -> Any:
     """A compiled kernel sees a float as a tensor, and may call `.to` on it."""
     if type(argument) is float:
@@ -111,7 +111,7 @@ def convert_argument(original: Callable[..., Any], argument: Any) -> Any:
     return original(argument)
 
 
-@seams.wrap(f"{MODULE}:ASTTransformer.generic_visit")
+@patches.wrap(f"{MODULE}:ASTTransformer.generic_visit")
 def convert_loop_index(original: Callable[..., Any], self: Any, node: ast.AST) -> Any:
     """Likewise for a loop's index. The interpreter makes a tensor of whatever is assigned."""
     is_loop = isinstance(node, ast.For) and isinstance(node.target, ast.Name)
@@ -120,7 +120,7 @@ def convert_loop_index(original: Callable[..., Any], self: Any, node: ast.AST) -
     return original(self, node)
 
 
-@seams.wrap(f"{MODULE}:_patch_lang")
+@patches.wrap(f"{MODULE}:_patch_lang")
 def patch_language_once(original: Callable[..., Any], kernel: Any) -> Any:
     """The interpreter would redo this for every call of a helper, which takes most of its time."""
     names = kernel.__globals__
@@ -133,7 +133,7 @@ def patch_language_once(original: Callable[..., Any], kernel: Any) -> Any:
     return interpreter._LangPatchScope()  # with nothing to undo
 
 
-@seams.wrap(f"{MODULE}:GridExecutor.__call__")
+@patches.wrap(f"{MODULE}:GridExecutor.__call__")
 def launch(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     """A grid function gets the launch's own arguments, and the convolution's writes to them."""
     if callable(self.grid):

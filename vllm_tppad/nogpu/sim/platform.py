@@ -22,7 +22,7 @@ class SimulatedGpu(DryGpu):
     def pre_register_and_update(cls, parser: object = None) -> None:
         from vllm_tppad.nogpu.stand_ins import float32
 
-        float32.seams.install()
+        float32.patches.install()
 
     @classmethod
     def get_compile_backend(cls) -> str:
@@ -35,7 +35,8 @@ class SimulatedGpu(DryGpu):
         compilation = vllm_config.compilation_config
         if not {"all", "none"} & set(compilation.custom_ops):
             compilation.custom_ops.append("none")
-        vllm_config.additional_config.setdefault("gdn_prefill_backend", "triton")  # not FlashInfer's
+        if isinstance(vllm_config.additional_config, dict):
+            vllm_config.additional_config.setdefault("gdn_prefill_backend", "triton")  # not FlashInfer's
         compilation.compile_sizes = compilation.compile_sizes or []  # vLLM sets it with CUDA graphs' sizes
         compilation.pass_config.fuse_allreduce_rms = False  # FlashInfer's, over NVLink
         vllm_config.cache_config.enable_extensible_kv_cache = False  # it maps the driver's virtual memory

@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_tppad import nogpu
 from vllm_tppad.nogpu.dry.tensors import Redirect
 from vllm_tppad.nogpu.sim import choices, float32, interpreter, kernels
 from vllm_tppad.nogpu.stand_ins import host
@@ -58,7 +59,7 @@ class Worker(gpu_worker.Worker):
             tokens = min(_TRACED_TOKENS, self.scheduler_config.max_num_batched_tokens)
             with set_current_vllm_config(self.vllm_config):
                 self.model_runner._dummy_run(tokens, skip_attn=True, is_profile=True)
-        return self.cache_config.kv_cache_memory_bytes
+        return self.cache_config.kv_cache_memory_bytes or nogpu.KV_CACHE_BYTES
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Interpreted kernels need no warming up, and there are no graphs to capture."""

@@ -12,7 +12,7 @@ from vllm_tppad.nogpu.stand_ins import sampling
 
 
 def install() -> None:
-    failures.seams.install()
+    failures.patches.install()
     sampling.install()
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     # An idle rank sleeps, leaving its core to the others, and looks up often in case it missed a call.

@@ -1,4 +1,4 @@
-"""Numbers narrower than a byte, as quantised checkpoints and kernels store them."""
+"""Numbers narrower than a byte, as quantized checkpoints and kernels store them."""
 
 import torch
 from torch import Tensor

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from vllm_tppad.nogpu.sim.kernels.ops import check, op
-from vllm_tppad.nogpu.stand_ins import quantise
+from vllm_tppad.nogpu.stand_ins import quantize
 from vllm_tppad.nogpu.stand_ins.attention import read_pages, write_pages
 
-_FP8_CACHES = {"fp8": quantise.FP8, "fp8_e4m3": quantise.FP8, "fp8_e5m2": torch.float8_e5m2}
+_FP8_CACHES = {"fp8": quantize.FP8, "fp8_e4m3": quantize.FP8, "fp8_e5m2": torch.float8_e5m2}
 
 
 def _fp8_dtype(kv_cache_dtype: str) -> torch.dtype | None:
@@ -20,7 +20,7 @@ def _fp8_dtype(kv_cache_dtype: str) -> torch.dtype | None:
 
 def _write(cache: Tensor, slots: Tensor, entries: Tensor, kv_cache_dtype: str, scale: Tensor) -> None:
     dtype = _fp8_dtype(kv_cache_dtype)
-    write_pages(cache, slots, quantise.rounded(entries, scale, dtype) if dtype else entries)
+    write_pages(cache, slots, quantize.rounded(entries, scale, dtype) if dtype else entries)
 
 
 @op("_C_cache_ops::reshape_and_cache_flash")
@@ -75,7 +75,7 @@ def gather(
 
 
 @op("_C_cache_ops::gather_and_maybe_dequant_cache", tuning="token_to_seq")
-def gather_and_dequantise(
+def gather_and_dequantize(
     src_cache: Tensor,
     dst: Tensor,
     block_table: Tensor,

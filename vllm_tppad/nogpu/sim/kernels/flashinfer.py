@@ -84,7 +84,7 @@ class Wrapper:
 
 
 class RaggedPrefill(Wrapper):
-    def plan(self, kv_indptr: Tensor, **given: Any) -> None:  # type: ignore[override]
+    def plan(self, kv_indptr: Tensor, **given: Any) -> None:
         super().plan(**given)
         self.key_starts = kv_indptr.clone()
 
@@ -93,7 +93,7 @@ class RaggedPrefill(Wrapper):
 
 
 class PagedPrefill(Wrapper):
-    def plan(  # type: ignore[override]
+    def plan(
         self,
         paged_kv_indptr: Tensor,
         paged_kv_indices: Tensor,
@@ -116,12 +116,12 @@ class PagedPrefill(Wrapper):
 
 
 class PagedPrefillWithSinks(PagedPrefill):
-    def run(self, query: Tensor, cache: Cache, sinks: Tensor, scale: float, **given: Any) -> Any:  # type: ignore[override]
+    def run(self, query: Tensor, cache: Cache, sinks: Tensor, scale: float, **given: Any) -> Any:
         return super().run(query, cache, sinks=sinks, q_scale=scale / self._sm_scale, **given)
 
 
 class Decode(PagedPrefill):
-    def plan(  # type: ignore[override]
+    def plan(
         self, indptr: Tensor, indices: Tensor, last_page_len: Tensor, q_len_per_req: int = 1, **given: Any
     ) -> None:
         starts = torch.arange(len(indptr)) * q_len_per_req

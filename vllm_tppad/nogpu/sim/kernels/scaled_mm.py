@@ -1,17 +1,17 @@
-"""Quantising activations to FP8 or INT8, and CUTLASS's products of such matrices."""
+"""Quantizing activations to FP8 or INT8, and CUTLASS's products of such matrices."""
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.activation import SiluAndMul
 
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
-from vllm_tppad.nogpu.stand_ins.quantise import fp8_scale, rounded
+from vllm_tppad.nogpu.stand_ins.quantize import fp8_scale, rounded
 
 _BLOCK = 128
 
 
 @op("_C::static_scaled_fp8_quant")
-def quantise_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None) -> None:
+def quantize_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None) -> None:
     if scale.numel() > 1:  # a side of -1 is the whole side
         rows, columns = (
             side if side > 0 else whole for side, whole in zip(group_shape or (), input.shape, strict=True)
@@ -21,31 +21,31 @@ def quantise_static(result: Tensor, input: Tensor, scale: Tensor, group_shape: l
 
 
 @op("_C::static_scaled_int8_quant")
-def quantise_int8_static(result: Tensor, input: Tensor, scale: Tensor) -> None:
+def quantize_int8_static(result: Tensor, input: Tensor, scale: Tensor) -> None:
     result.copy_(rounded(input, scale, torch.int8))
 
 
 @op("_C::dynamic_scaled_fp8_quant")
-def quantise_tensor(result: Tensor, input: Tensor, scale: Tensor) -> None:
+def quantize_tensor(result: Tensor, input: Tensor, scale: Tensor) -> None:
     scale.copy_(fp8_scale(input, per_token=False))
     result[: len(input)] = rounded(input, scale, result.dtype)
 
 
 @op("_C::dynamic_per_token_scaled_fp8_quant")
-def quantise_tokens(result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None) -> None:
+def quantize_tokens(result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None) -> None:
     scale[: len(input)] = own = fp8_scale(input, per_token=True, upper_bound=scale_ub)
     result[: len(input)] = rounded(input, own, result.dtype)
 
 
 @op("_C::dynamic_scaled_int8_quant")
-def quantise_int8_tokens(result: Tensor, input: Tensor, scale: Tensor) -> None:
+def quantize_int8_tokens(result: Tensor, input: Tensor, scale: Tensor) -> None:
     own = input.abs().amax(-1, keepdim=True).float() / 127
     scale.copy_(own.view_as(scale))
     result.copy_(rounded(input, own.where(own > 0, 1), torch.int8))
 
 
 @op("_C::per_token_group_fp8_quant", tuning="fp8_min dummy_is_scale_transposed dummy_is_tma_aligned")
-def quantise_groups(
+def quantize_groups(
     input: Tensor,
     output_q: Tensor,
     output_s: Tensor,
@@ -64,14 +64,14 @@ def quantise_groups(
 
 
 @op("_C::silu_and_mul_per_block_quant", tuning="is_scale_transposed")
-def activate_and_quantise(out: Tensor, input: Tensor, scales: Tensor, group_size: int) -> None:
+def activate_and_quantize(out: Tensor, input: Tensor, scales: Tensor, group_size: int) -> None:
     check(group_size in (64, 128), "groups of 64 or 128")
     activated = SiluAndMul.forward_native(input.float())
-    quantise_groups(activated, out, scales, group_size, 1e-10, torch.finfo(out.dtype).max, False)
+    quantize_groups(activated, out, scales, group_size, 1e-10, torch.finfo(out.dtype).max, False)
 
 
 @op("_C::silu_and_mul_quant")
-def activate_and_quantise_static(result: Tensor, input: Tensor, scale: Tensor) -> None:
+def activate_and_quantize_static(result: Tensor, input: Tensor, scale: Tensor) -> None:
     result.copy_(rounded(SiluAndMul.forward_native(input.float()), scale, result.dtype))
 
 

@@ -1,0 +1,192 @@
+"""What `plan` prints, for people and for scripts."""
+
+import shutil
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from vllm_tppad.cli.common import print_table
+from vllm_tppad.tools.errors import will_not_start
+from vllm_tppad.tools.plan import diagram
+from vllm_tppad.tools.plan.capacity import Capacity
+from vllm_tppad.tools.plan.choice import Comparison
+from vllm_tppad.tools.text import size
+
+Command = Callable[[Capacity], str]
+COMMON_LENGTHS = (8192, 32768, 131072, 262144)
+
+
+def data(name: str, count: int, comparison: Comparison, command: Command) -> dict[str, Any]:
+    survey, gpu, best = comparison.survey, comparison.gpu, comparison.best
+
+    def layout(row: Capacity) -> dict[str, Any]:
+        split, longest, time = row.built.split, row.longest, comparison.decode_time(row)
+        return {
+            "name": str(split),
+            **vars(split),
+            "nodes": split.nodes(gpu.per_node),
+            "plugin": row.built.plugin,
+            "fits": row.fits,
+            "weight_bytes": row.fullest.weights,
+            "host_bytes": row.fullest.host,
+            "kv_bytes_per_token": row.request_bytes(longest or row.length) / (longest or row.length),
+            "kv_tokens": row.kv_tokens,
+            "longest_context": longest,
+            "requests": row.requests(comparison.context),
+            "requests_by_context": _by_length(row),
+            "relative_decode_time": time and round(time, 3),
+            "command": command(row) if row.fits else None,
+            "heads": {
+                axis: [
+                    {part: [span.start, span.stop] for part, span in spans._asdict().items()}
+                    for spans in heads.spans(split.tp, 0)
+                ]
+                for axis, heads in diagram.head_axes(survey.model).items()
+            },
+        }
+
+    return {
+        "model": name,
+        "gpus": count,
+        "gpu": {"name": gpu.name, "memory_bytes": gpu.memory, "interconnect": gpu.interconnect},
+        "max_model_len": survey.length,
+        "context": comparison.context,
+        "batch": comparison.batch,
+        "recommended": best and str(best.built.split),
+        "command": best and command(best),
+        "layouts": [layout(row) for row in comparison.rows],
+        "refused": {str(split): error for split, error in survey.refused},
+        "fits_on_more": survey.larger and layout(Capacity(survey.larger, gpu, survey.length)),
+        "fits_on_other": [other.name for other in comparison.other_gpus()],
+    }
+
+
+def show(name: str, count: int, comparison: Comparison, command: Command, length_given: bool) -> None:
+    gpu, best = comparison.gpu, comparison.best
+    links = []
+    if min(count, gpu.per_node) > 1:
+        links.append(gpu.interconnect)
+    if count > gpu.per_node:
+        links.append("several nodes")
+    print(f"{name} on {count} x {gpu.name} ({', '.join([size(gpu.memory), *links])})")
+    _table(comparison)
+    for split, error in comparison.survey.refused:
+        _say(f"{split}: {will_not_start(error)}")
+    drawn = best if best and best.built.split.tp > 1 else comparison.rows[0]
+    for axis, heads in diagram.head_axes(comparison.survey.model).items():
+        if (tp := drawn.built.split.tp) > 1:
+            print(f"{axis} at TP {tp}:", *diagram.draw(heads, tp), "", sep="\n")
+    if not best:
+        return _what_fits(count, comparison, command)
+    if best.longest < best.length:
+        _too_long(best, comparison.survey.auto_length, length_given)
+    _say(f"Recommended: {best.built.split}, {_reason(count, comparison, best)}.")
+    _serve(best, command)
+
+
+def _table(comparison: Comparison) -> None:
+    gpu, rows = comparison.gpu, comparison.rows
+
+    def cells(row: Capacity) -> list[str]:
+        stage, requests, time = row.fullest, row.requests(comparison.context), comparison.decode_time(row)
+        weights = f"{stage.weights / 2**30:,.1f}"
+        return [
+            f"* {row.built.split}" if row is comparison.best else str(row.built.split),
+            "tppad" if row.built.plugin else "stock",
+            f"{weights}+{stage.host / 2**30:,.1f}" if stage.host else weights,
+            f"{row.kv_tokens:,}" if row.kv_tokens else "-",
+            f"{row.longest:,}" if row.longest else "no room",
+            f"{requests:,}" if requests else "-",
+            f"{time:.2f}x" if time else "-",
+        ]
+
+    at = f"Requests\nof {comparison.context:,}"
+    header = "Layout", "By", "Weights\nGiB a GPU", "KV tokens", "Longest\ncontext", at, "Decode\ntime"
+    print_table(header, map(cells, rows))
+    notes = [f"Estimates: {size(gpu.working_memory)} a GPU is set aside for activations and CUDA graphs."]
+    if comparison.best:
+        notes.append(
+            f"Decode time is computed from bytes read and all-reduces, for a batch of {comparison.batch}."
+        )
+    if any(row.fullest.host for row in rows):
+        shared = f", whose memory a {gpu.name} shares" if gpu.unified_memory else ""
+        notes.append(f"Weights after + are kept on the host{shared}.")
+    _say(" ".join(notes))
+
+
+def _reason(count: int, comparison: Comparison, best: Capacity) -> str:
+    requests = best.requests(comparison.context)
+    if sum(row.fits for row in comparison.rows) == 1:
+        reason = "the only layout that fits"
+    elif requests is None or requests >= comparison.batch:
+        reason = f"the best for {comparison.batch} requests of {comparison.context:,} tokens"
+    else:
+        reason = f"which has the most room for requests of {comparison.context:,} tokens"
+    idle = count - best.built.split.gpus
+    needs = "It needs vllm-tppad installed" if best.built.plugin else "Stock vLLM runs it"
+    if idle:
+        return f"{reason}. {needs}, and {idle} of the GPUs would be free"
+    return f"{reason}. {needs}"
+
+
+def _too_long(row: Capacity, auto: bool, given: bool) -> None:
+    source = "--max-model-len" if given and not auto else "The config's context"
+    _say(
+        f"{source} of {row.length:,} tokens does not fit{'' if auto else ', so vLLM would stop at start'}: "
+        f"at {row.built.split} one such request takes {size(row.request_bytes(row.length))} of KV cache "
+        f"a GPU, and {size(row.built.kv_bytes or row.room - row.taken)} is left for it. "
+        f"The largest --max-model-len that fits is about {row.longest:,}. "
+        "With --max-model-len auto, vLLM finds that length as it starts."
+    )
+    example = (
+        " (Mistral-Nemo's says 1,024,000, and it was trained to 128k)" if row.longest > 128 << 10 else ""
+    )
+    _say(
+        "Fitting a length is not the same as being trained for it. "
+        f"A config may allow more than the model was trained for{example}, so see the model card.",
+        end="\n",
+    )
+    lengths = _by_length(row) | {row.longest: row.requests(row.longest)}
+    print_table(("--max-model-len", "Requests at once"), ((f"{n:,}", f"{r:,}") for n, r in lengths.items()))
+
+
+def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
+    gpu, survey = comparison.gpu, comparison.survey
+    least = min(comparison.rows, key=lambda row: row.taken)
+    cache = f" and {size(least.built.kv_bytes)} of KV cache" if least.built.kv_bytes else ""
+    _say(
+        f"Nothing fits. At best ({least.built.split}) a GPU needs {size(least.taken)} of weights{cache}, "
+        f"and has {size(max(least.room, 0))} for weights and KV cache together."
+    )
+    if others := [other.name for other in comparison.other_gpus()]:
+        _say(f"By its memory, it would fit {count} x {' or '.join(others)}.")
+    if not survey.larger:
+        counts = least.more_gpus(gpu.per_node)
+        more = f", or plan for {counts[0]} or more GPUs" if counts else ""
+        return _say(f"Try a quantized checkpoint{more}.")
+    row = Capacity(survey.larger, gpu, survey.length)
+    gpus, host = row.built.split.gpus, row.fullest.host
+    tables = f" and {size(host)} on the host" if host else ""
+    _say(
+        f"It fits {gpus} x {gpu.name} at {row.built.split}: {size(row.fullest.weights)} of weights{tables} "
+        f"for each GPU, and contexts of up to {row.longest:,} tokens."
+    )
+    _serve(row, command)
+
+
+def _serve(row: Capacity, command: Command) -> None:
+    print(f"  {command(row)}\n", flush=True)  # never wrapped, so that it can be copied
+    if (nodes := row.built.split.nodes(row.gpu.per_node)) > 1:
+        _say(
+            f"That is for the first of {nodes} nodes, with its address for FIRST_NODE. "
+            "On each other node, give its own --node-rank and add --headless."
+        )
+
+
+def _by_length(row: Capacity) -> dict[int, int | None]:
+    return {length: row.requests(length) for length in COMMON_LENGTHS if length <= row.longest}
+
+
+def _say(text: str, end: str = "\n\n") -> None:
+    width = min(shutil.get_terminal_size().columns, 100)
+    print(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False), end=end, flush=True)

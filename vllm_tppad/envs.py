@@ -1,0 +1,26 @@
+"""The plugin's environment variables."""
+
+import os
+
+SWITCH = "VLLM_TPPAD"
+PLATFORM = "VLLM_TPPAD_PLATFORM"
+ALLOW_UNTESTED = "VLLM_TPPAD_ALLOW_UNTESTED_VLLM"
+
+
+def enabled() -> bool:
+    return _is_on(SWITCH, default=True)
+
+
+def untested_vllm_allowed() -> bool:
+    return _is_on(ALLOW_UNTESTED, default=False)
+
+
+def _is_on(name: str, default: bool) -> bool:
+    value = os.environ.get(name, "").strip().strip("'\"").lower()  # quotes survive in an env file
+    if not value:
+        return default
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("0", "false", "no", "off"):
+        return False
+    raise ValueError(f"{name}={value!r} is neither on (1) nor off (0).")

@@ -1,0 +1,84 @@
+"""Fit caches that differ from rank to rank into the one list of caches that vLLM's engine plans for.
+
+Layers of one kind can take each other's place. So each rank sorts its caches of that kind, widest first, and
+slot n is as wide as the widest n-th cache of any rank. The slots bear the layers' names, in order.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class RankCache:
+    """One rank's cache in one layer. A layer is idle on a rank that has none of its real heads."""
+
+    sizes: Mapping[str, int]  # the layer's attributes that size it
+    idle: bool = False
+    shared: bool = False  # an idle layer that reads another layer's cache, and so has none
+
+    @property
+    def width(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    def __str__(self) -> str:
+        if self.idle:
+            return "shared" if self.shared else "idle"
+        return "/".join(map(str, self.width))
+
+
+@dataclass
+class SlotAssignment:
+    """`slots` is the same on every rank. The rest says how one rank fills them."""
+
+    slots: dict[str, RankCache] = field(default_factory=dict)
+    layer_by_slot: dict[str, str | None] = field(default_factory=dict)  # None if this rank leaves it empty
+    aliases: dict[str, str] = field(default_factory=dict)  # idle layers, and the idle layer that has the slot
+
+
+def assign_slots(
+    kinds: Iterable[Sequence[str]], caches: Mapping[str, Sequence[RankCache]], rank: int
+) -> SlotAssignment:
+    """`kinds` lists the layers that can take each other's place, and `caches` has each layer's by rank."""
+    assignment = SlotAssignment()
+    for names in kinds:
+        ranks = range(len(caches[names[0]]))
+        queues = [_needing_slots({name: caches[name][each] for name in names}) for each in ranks]
+        for slot, layer_by_rank in zip(names, zip_longest(*queues), strict=False):
+            occupants = [caches[layer][each] for each, layer in enumerate(layer_by_rank) if layer is not None]
+            assignment.slots[slot] = widest(occupants)
+            assignment.layer_by_slot[slot] = layer_by_rank[rank]
+        for name in names:
+            if name not in queues[rank] and not caches[name][rank].shared:
+                assignment.aliases[name] = queues[rank][-1]
+    return assignment
+
+
+def widest(caches: Iterable[RankCache]) -> RankCache:
+    return max(caches, key=lambda cache: cache.width)
+
+
+def _needing_slots(caches: Mapping[str, RankCache]) -> list[str]:
+    """One rank's layers, widest first. Its idle layers only ever hold zeros, so one slot serves them all."""
+    real = [name for name, cache in caches.items() if not cache.idle]
+    real.sort(key=lambda name: caches[name].width, reverse=True)
+    zeros = [name for name, cache in caches.items() if cache.idle and not cache.shared]
+    return real + zeros[:1]
+
+
+def strip_widths(pages_by_group: Iterable[Iterable[int]]) -> list[int]:
+    """The strips of a pool that several groups of layers overlay. Strip n fits each group's n-th page."""
+    descending = [sorted(pages, reverse=True) for pages in pages_by_group]
+    return [max(pages) for pages in zip_longest(*descending, fillvalue=0)]
+
+
+def pack(items: Sequence[Item], fits: Callable[[Sequence[Item]], bool]) -> list[Sequence[Item]]:
+    """The items in round-robin order, in the fewest groups that each fit. If none do, one item a group."""
+    for count in range(1, len(items)):
+        groups = [items[first::count] for first in range(count)]
+        if all(fits(group) for group in groups):
+            return groups
+    return [[item] for item in items]

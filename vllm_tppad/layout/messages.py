@@ -1,0 +1,81 @@
+"""What users are told about a layout: the line at start, and refusals."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from vllm_tppad.errors import Refused
+from vllm_tppad.layout.columns import TOLERANCE
+from vllm_tppad.layout.heads import Heads
+from vllm_tppad.layout.layout import CUSTOM_ALL_REDUCE, Layout
+from vllm_tppad.layout.model import Axis, Kind
+
+LARGEST_SUGGESTION = 128
+
+
+def summary(layout: Layout) -> str:
+    """What is uneven and what that costs, in one line."""
+    uneven = "; ".join(_with_cost(layout, axis) for axis in layout.uneven())
+    sentences = [f"{layout} does not divide {uneven}."]
+    if layout.shapes_differ():
+        sentences.append("The wider pieces rotate from layer to layer, so that memory stays even.")
+    for axis in layout.rotating_axes():
+        if axis.kind == "experts" and (advice := _expert_advice(layout, axis)):
+            sentences.append(advice)
+    if layout.model.sparse and layout.uneven(["attention"]):
+        sentences.append("Sparse attention cannot share out a prompt's tokens, so long prefills are slower.")
+    if layout.tp not in CUSTOM_ALL_REDUCE:
+        sentences.append(
+            f"At TP {layout.tp} vLLM has only NCCL's all-reduce, which is slower at small batches."
+        )
+    return " ".join(sentences)
+
+
+def refusal(layout: Layout, cause: str, kinds: Collection[Kind] | None = None) -> Refused:
+    """The error for something that cannot be exact while axes of these kinds are uneven."""
+    uneven = ", ".join(axis.name for axis in layout.uneven(kinds) or layout.uneven())
+    advice = way_out(layout, kinds)
+    return Refused(f"vllm-tppad: {cause}. That matters because {layout} does not divide {uneven}. {advice}")
+
+
+def way_out(layout: Layout, kinds: Collection[Kind] | None = None) -> str:
+    """The nearest sizes at which axes of these kinds are even."""
+    sizes = [tp for tp in range(1, LARGEST_SUGGESTION + 1) if not replace(layout, tp=tp).uneven(kinds)]
+    smaller = [tp for tp in sizes if tp < layout.tp]
+    larger = [tp for tp in sizes if tp > layout.tp]
+    flags = [f"--tensor-parallel-size {tp}" for tp in smaller[-1:] + larger[:1]]
+    if not flags:
+        return "Use --enable-expert-parallel, or a --data-parallel-size that divides them."
+    return f"The nearest sizes that work: {' and '.join(flags)}."
+
+
+def _with_cost(layout: Layout, axis: Axis) -> str:
+    if axis not in layout.rotating_axes():
+        return axis.name
+    split, widths = layout.split_of(axis), layout.widths(axis, 0)
+    unit = "heads" if isinstance(split, Heads) else "columns"
+    least, most = min(widths), max(widths)
+    costs = [
+        f"{most} {unit} per rank" if least == most else f"{least}-{most} {unit} per rank",
+        f"the busiest rank does {most * len(widths) / split.total:.2f}x the average work",
+    ]
+    if zeros := sum(widths) - split.total:
+        costs.append(f"{zeros} zero-filled {unit}")
+    if isinstance(split, Heads) and split.repeated(len(widths)):
+        costs.append("groups are replicated")
+    return f"{axis.name} ({', '.join(costs)})"
+
+
+def _expert_advice(layout: Layout, axis: Axis) -> str | None:
+    columns = layout.expert_columns(axis.split.total)
+    if kernel := columns.slower_kernel(layout.ranks("experts")):
+        return f"Narrow experts run on the slower {kernel} kernel; --enable-expert-parallel avoids that."
+    memory = sum(layout.widths(axis, 0)) / columns.total
+    if memory <= TOLERANCE:
+        return None
+    advice = (
+        f"The experts are too narrow to fill every rank, and take {memory:.2f}x their memory; "
+        "--enable-expert-parallel avoids their zeros"
+    )
+    if layout.dp == 1 and columns.format.refined_after:
+        return f"{advice}, and {columns.format.refined_after} allows narrower pieces."
+    return f"{advice}."

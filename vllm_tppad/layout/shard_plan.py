@@ -1,0 +1,151 @@
+"""The shards of one rank of a model, recorded layer by layer as the model is built."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.heads import Heads, HeadSpans
+from vllm_tppad.layout.kv_slots import RankCache
+from vllm_tppad.layout.layout import Layout, checksum
+from vllm_tppad.layout.model import HEADS, Axis, Kind, columns_axis
+from vllm_tppad.layout.quantization import PLAIN
+from vllm_tppad.layout.spans import Span
+
+SplitDim = Literal["output_dim", "input_dim"]  # as a linear's parameters name their dimensions
+
+
+@dataclass
+class LinearShards:
+    """One span for each part, such as q, k and v, that is stacked along a linear's split dimension."""
+
+    spans: tuple[Span, ...]
+    dim: SplitDim
+    even: bool = False  # stock vLLM loads it, and we only check the tensors' sizes
+    in_mlp: bool = False  # its spans are an MLP's columns, and not heads
+    copies: int = 1  # of its pieces, in a layer that is whole on every rank and is sliced as it runs
+    loaded: set[int] = field(default_factory=set)  # the parts that the checkpoint has filled
+
+
+@dataclass
+class LayerShards:
+    """What this rank holds of one of vLLM's layers. Only the fields for its type of layer are set."""
+
+    name: str
+    linear: LinearShards | None = None
+    expert_columns: Span | None = None
+    query_heads: int | None = None  # as built, zeros included
+    kv_heads: list[Span] | None = None  # of every rank
+    caches: list[RankCache] | None = None  # of every rank
+
+    def __str__(self) -> str:
+        parts = []
+        if self.linear:
+            spans = "as stock" if self.linear.even else " + ".join(map(str, self.linear.spans))
+            parts.append(f"{self.linear.dim} {spans}")
+        if self.expert_columns:
+            parts.append(f"expert columns {self.expert_columns}")
+        if self.query_heads:
+            parts.append(f"{self.query_heads} query heads")
+        if self.caches:
+            parts.append(f"cache by rank {', '.join(map(str, self.caches))}")
+        return f"{self.name}: {'; '.join(parts) or 'as stock'}"
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How one module's heads or columns are divided among all ranks. Every rank records the same."""
+
+    name: str
+    axis: Axis
+    rotation_index: int
+
+
+@dataclass
+class ShardPlan:
+    """`layout` is what was decided from the config. The rest is what the model's constructors built."""
+
+    layout: Layout
+    rank: int
+    partitions: list[Partition] = field(default_factory=list)
+    layers: list[LayerShards] = field(default_factory=list)
+    _seen: Counter[Hashable] = field(default_factory=Counter)
+
+    def rotation_index(self, group: Hashable) -> int:
+        """Layers rotate among their own group. This is how many of it have been built."""
+        return self._seen[group]
+
+    def advance(self, group: Hashable) -> None:
+        self._seen[group] += 1
+
+    def add_layer(self, name: str) -> LayerShards:
+        self.layers.append(LayerShards(name))
+        return self.layers[-1]
+
+    def checksum(self) -> str:
+        """The same on all ranks that share these layers."""
+        return checksum((self.layout, self.partitions))
+
+    def as_built(self) -> Layout:
+        """The layout, with the uneven axes that the config does not describe, such as a projector's."""
+        added = []
+        for axis in self._built_axes():
+            if not self._is_decided(axis):
+                if axis.kind == "shared" and self.layout.ranks("shared") == 1:  # this class splits it anyway
+                    axis = replace(axis, kind="mlp")
+                if not axis.split.even(self.layout.ranks(axis.kind)):
+                    added.append(axis)
+        model = self.layout.model
+        return replace(self.layout, model=replace(model, axes=(*model.axes, *added)))
+
+    def disagreements(self, has_every_layer: bool) -> Iterator[str]:
+        """Where the model was built otherwise than decided. A pipeline stage may lack a kind of layer."""
+        built = self._built_axes()
+        for axis, name in built.items():
+            if self._is_decided(axis):
+                continue
+            described = self._described(axis.kind, axis.split)
+            if described and not self._is_left_unquantized(axis):
+                yield (
+                    f"{name} gives ranks {self._widths(axis)} of its {axis.name}, "
+                    f"and the config led to {self._widths(described[0])}"
+                )
+            elif axis.kind in HEADS and not axis.split.even(self.layout.tp):
+                # vLLM has already sized its buffers and the KV cache's blocks by the heads that were decided.
+                yield f"{name} has {axis.name}, which the config does not describe"
+        for kind in HEADS:
+            decided = self.layout.uneven([kind])
+            if has_every_layer and decided and not any(axis.kind == kind for axis in built):
+                yield f"the config describes {decided[0].name}, and no layer was split by them"
+
+    def _built_axes(self) -> dict[Axis, str]:
+        """Each with the first module that has it."""
+        names: dict[Axis, str] = {}
+        for partition in self.partitions:
+            names.setdefault(partition.axis, partition.name)
+        return names
+
+    def _described(self, kind: Kind, split: Heads | Columns) -> list[Axis]:
+        """The decided axes of this kind and size."""
+        if self.layout.ranks(kind) == 1:
+            return []
+        axes = self.layout.model.axes
+        return [axis for axis in axes if axis.kind == kind and axis.split.counts == split.counts]
+
+    def _is_decided(self, built: Axis) -> bool:
+        described = self._described(built.kind, built.split)
+        return any(self._shares(axis) == self._shares(built) for axis in described)
+
+    def _shares(self, axis: Axis) -> list[HeadSpans] | list[int]:
+        if isinstance(axis.split, Heads):
+            return axis.split.spans(self.layout.tp, 0)
+        return self._widths(axis)
+
+    def _widths(self, axis: Axis) -> list[int]:
+        return self.layout.widths(axis, 0)
+
+    @staticmethod
+    def _is_left_unquantized(axis: Axis) -> bool:
+        """A class may build an MLP with no quantization, and the config need not say so."""
+        return axis == columns_axis(axis.kind, Columns(axis.split.total, PLAIN))

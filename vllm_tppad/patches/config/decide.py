@@ -1,0 +1,77 @@
+"""Decide whether a model needs a layout, when vLLM holds its config against the GPU count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.patches.config import checkpoint, sizes, unsupported
+from vllm_tppad.patches.config.metadata import KEY, LayoutMetadata, draft_of, layout_of, layouts_of
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+
+_vllm_config: ContextVar[VllmConfig | None] = ContextVar("vllm_config", default=None)
+
+
+@contextmanager
+def deciding_for(vllm_config: VllmConfig) -> Iterator[None]:
+    """vLLM checks a model against the parallel config alone, and the layout depends on more options."""
+    token = _vllm_config.set(vllm_config)
+    try:
+        yield
+    finally:
+        _vllm_config.reset(token)
+
+
+def needed_layout(model_config: ModelConfig, parallel_config: ParallelConfig) -> Layout | None:
+    """None if stock vLLM splits the model correctly. This changes nothing."""
+    vllm_config = _vllm_config.get()
+    if vllm_config and vllm_config.speculative_config and model_config is draft_of(vllm_config):
+        parallel_config = vllm_config.speculative_config.target_parallel_config
+    tp, dp = parallel_config.tensor_parallel_size, 1
+    if model_config.is_moe:
+        dp = parallel_config.data_parallel_size * parallel_config.prefill_context_parallel_size
+    if tp * dp == 1:
+        return None
+    layout = Layout(sizes.describe(model_config, vllm_config), tp, dp, parallel_config.enable_expert_parallel)
+    return layout if layout.uneven() else None
+
+
+def decide(
+    model_config: ModelConfig, parallel_config: ParallelConfig, install_patches: Callable[[], None]
+) -> None:
+    """Drafts and a multimodal model's parts come here too, and one config may come several times."""
+    checkpoint.check_declared(model_config)
+    if layout_of(model_config):
+        model_config.model_arch_config = sizes.real_architecture(model_config)
+        delattr(model_config.hf_config, KEY)
+    if layout := needed_layout(model_config, parallel_config):
+        unsupported.check_parallel_config(layout, parallel_config)
+        setattr(model_config.hf_config, KEY, LayoutMetadata(layout, install_patches))
+        model_config.model_arch_config = sizes.widest_architecture(model_config, layout)
+
+
+def decide_for_draft(vllm_config: VllmConfig, install_patches: Callable[[], None]) -> None:
+    """vLLM has checked the draft before there was an engine, and builds it on the target's ranks."""
+    speculative, draft = vllm_config.speculative_config, draft_of(vllm_config)
+    if speculative is None or draft is None:
+        return
+    decide(draft, speculative.target_parallel_config, install_patches)
+    if layout := layout_of(draft):
+        speculative.draft_tensor_parallel_size = layout.tp
+        speculative.draft_parallel_config.tensor_parallel_size = layout.tp
+
+
+def adjust_options(vllm_config: VllmConfig) -> None:
+    """Once the engine's whole config is settled: refuse or turn off what assumes equal shards."""
+    for layout in layouts_of(vllm_config):
+        unsupported.check_options(layout, vllm_config)
+        # Autotuning is collective, and hangs when ranks with other shapes pick other kernels.
+        if layout.shapes_differ():
+            vllm_config.kernel_config.enable_flashinfer_autotune = False
+        if layout.uneven(["attention"]):  # it exchanges heads between ranks, in equal counts
+            vllm_config.attention_config.sparse_mla_shard_q = False

@@ -1,0 +1,136 @@
+"""Translate between vLLM's `ModelConfig` and the sizes that the arithmetic takes."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vllm_tppad.layout import model
+from vllm_tppad.layout.columns import Columns
+from vllm_tppad.layout.kernels import Kernels, sparse_heads
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.quantization import Quantization
+from vllm_tppad.patches.config.metadata import draft_of, layout_of
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config.model_arch import ModelArchitectureConfig
+
+_DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
+
+
+def describe(model_config: ModelConfig, vllm_config: VllmConfig | None = None) -> model.ModelSizes:
+    """A model's real sizes, whether or not it has a layout. The engine's options decide on its kernels."""
+    arch = real_architecture(model_config)
+    text_config = model_config.hf_text_config.to_dict()
+    sizes = model.read(
+        text_config,
+        dict.fromkeys(_head_counts(layer) for layer in _layers(arch)),
+        _quantization(model_config.quantization, arch.quantization_config or {}, text_config),
+        _split_vision_config(model_config),
+        _kernels(model_config, vllm_config),
+    )
+    if model_config.runner_type != "draft":
+        return sizes
+    joining = model.Axis("draft", Columns(arch.hidden_size), f"the draft's {arch.hidden_size} hidden columns")
+    return replace(sizes, axes=(*sizes.axes, joining))
+
+
+def real_architecture(model_config: ModelConfig) -> ModelArchitectureConfig:
+    """Undoes `widest_architecture`."""
+    if not layout_of(model_config):
+        return model_config.model_arch_config
+    real = model_config.get_model_arch_config()
+    arch = copy.copy(model_config.model_arch_config)
+    arch.total_num_attention_heads = real.total_num_attention_heads
+    arch.total_num_kv_heads = real.total_num_kv_heads
+    arch.per_layer_overrides = real.per_layer_overrides
+    return arch
+
+
+def widest_architecture(model_config: ModelConfig, layout: Layout) -> ModelArchitectureConfig:
+    """vLLM checks and sizes buffers by heads / TP, so it gets the widest rank's heads x TP."""
+    arch = model_config.model_arch_config
+    if not layout.uneven(["attention"]):
+        return arch
+    text_config = model_config.hf_text_config.to_dict()
+    layers = [copy.copy(layer) for layer in _layers(arch)]
+    for layer in layers:
+        heads = model.attention_heads(text_config, _head_counts(layer), layout.model.format("attention"))
+        widest = heads.spans(layout.tp, 0)[0]
+        layer.total_num_attention_heads = widest.query.padded_size * layout.tp
+        if not model_config.use_mla:  # a latent cache has no heads to split
+            layer.total_num_kv_heads = widest.kv.padded_size * layout.tp
+    return type(arch).from_layers(layers) if arch.per_layer_overrides else layers[0]
+
+
+def _layers(arch: ModelArchitectureConfig) -> list[ModelArchitectureConfig]:
+    """Each layer's sizes, or one that stands for all."""
+    count = len(arch.per_layer_overrides) if arch.per_layer_overrides else 1
+    return [arch[layer] for layer in range(count)]
+
+
+def _head_counts(arch: ModelArchitectureConfig) -> tuple[int, int, int]:
+    return arch.total_num_attention_heads, arch.total_num_kv_heads, arch.head_size
+
+
+def _split_vision_config(model_config: ModelConfig) -> dict[str, Any] | None:
+    """None if there is no vision tower, or if every rank holds all of it."""
+    from transformers import PretrainedConfig
+
+    vision_config = getattr(model_config.hf_config, "vision_config", None)  # a key of only some configs
+    multimodal = model_config.multimodal_config
+    if isinstance(vision_config, PretrainedConfig) and multimodal and multimodal.mm_encoder_tp_mode != "data":
+        return vision_config.to_dict()
+    return None
+
+
+def _quantization(method: str | None, declared: dict[str, Any], text_config: dict[str, Any]) -> Quantization:
+    expert_dtype = text_config.get("expert_dtype") or declared.get("expert_dtype")
+    if declared and method == "compressed-tensors":
+        declared = _normalized(declared)
+    return Quantization.read(method, declared, fp4_experts=bool(declared) and expert_dtype == "fp4")
+
+
+def _normalized(declared: dict[str, Any]) -> dict[str, Any]:
+    """compressed-tensors has several spellings for a size. Its parser, which vLLM uses too, gives one."""
+    from compressed_tensors.quantization import QuantizationArgs
+
+    groups = {}
+    for name, group in declared.get("config_groups", {}).items():
+        parts = [part for part in ("weights", "input_activations") if group.get(part)]
+        groups[name] = {part: QuantizationArgs.model_validate(group[part]).model_dump() for part in parts}
+    return declared | {"config_groups": groups}
+
+
+def gpu_capability() -> tuple[int, int] | None:
+    """None if the platform is not CUDA."""
+    from vllm.platforms import current_platform
+
+    capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    return (capability.major, capability.minor) if capability else None
+
+
+def has_odd_sparse_heads(vllm_config: VllmConfig) -> bool:
+    """Whether a rank has a count of heads that the sparse-attention kernels are not compiled for."""
+    model_config = vllm_config.model_config
+    counts = [model_config.get_num_attention_heads(vllm_config.parallel_config)]
+    if layout := layout_of(model_config):
+        counts += layout.head_counts()
+    return any(sparse_heads(count) != count for count in counts)
+
+
+def _kernels(model_config: ModelConfig, vllm_config: VllmConfig | None) -> Kernels:
+    from vllm import envs
+
+    deep_gemm_is_set = any(envs.is_set(name) for name in _DEEP_GEMM_SWITCHES)
+    deep_gemm_forced = deep_gemm_is_set and envs.VLLM_USE_DEEP_GEMM and envs.VLLM_MOE_USE_DEEP_GEMM
+    kernels = Kernels(gpu_capability(), deep_gemm_forced=deep_gemm_forced)
+    if vllm_config is None:
+        return kernels
+    moe_backend = vllm_config.kernel_config.moe_backend
+    speculative = vllm_config.speculative_config
+    if speculative and speculative.moe_backend and model_config is draft_of(vllm_config):
+        moe_backend = speculative.moe_backend
+    return replace(kernels, moe_backend=moe_backend, lora=vllm_config.lora_config is not None)

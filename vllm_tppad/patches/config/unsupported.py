@@ -1,0 +1,91 @@
+"""Options and classes of vLLM that assume equal shards, and the axes that each cares about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_tppad.layout import families, messages, options
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.model import HEADS, LAYERS, Kind
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, VllmConfig
+
+# Classes that divide a size by TP in their loaders or their forward pass, and the axes concerned.
+EQUAL_SHARD_CLASSES: dict[str, tuple[Kind, ...]] = {
+    "BailingMoeV3KimiDeltaAttention": HEADS,
+    "FalconH1SSMDecoderLayer": ("recurrent",),
+    "FourierRotaryEmbedding": HEADS,
+    "K2HorizonModel": HEADS,
+    "MiMoV2Attention": HEADS,
+    "MiniCPMMoE": LAYERS,
+    "Moondream3TextMoE": LAYERS,
+    "NomicMoE": LAYERS,
+}
+
+
+class Conflict(NamedTuple):
+    cause: str
+    kinds: tuple[Kind, ...] | None  # None for any axis
+    is_used: Callable[[VllmConfig], object]
+
+
+CONFLICTS = (
+    Conflict(
+        "KV connectors and KV offloading (--kv-transfer-config, --kv-offloading-size) assume equal heads",
+        HEADS,
+        lambda config: config.kv_transfer_config and config.kv_transfer_config.kv_connector,
+    ),
+    Conflict(
+        "HiSparse offloading assumes equal heads",
+        HEADS,
+        lambda config: config.attention_config.hisparse_config,
+    ),
+    Conflict(
+        "--use-replayssm assumes equal heads",
+        ("recurrent",),
+        lambda config: config.cache_config.use_replayssm,
+    ),
+    Conflict(
+        "--fully-sharded-loras assumes equal shards",
+        LAYERS,
+        lambda config: config.lora_config and config.lora_config.fully_sharded_loras,
+    ),
+    Conflict(
+        "--monokernel is written for equal shards",
+        None,
+        lambda config: config.kernel_config.monokernel,
+    ),
+)
+
+
+def check_parallel_config(layout: Layout, parallel_config: ParallelConfig) -> None:
+    """What can be told before vLLM's own checks, which would speak of head counts that the model lacks."""
+    if parallel_config.decode_context_parallel_size > 1 or parallel_config.prefill_context_parallel_size > 1:
+        _refuse_if_uneven(layout, "Context parallelism assumes equal heads", HEADS)
+    if not layout.model.quantization.known:
+        method = layout.model.quantization.method
+        _refuse_if_uneven(layout, f"It is not known where {method} quantization may be cut", LAYERS)
+
+
+def check_options(layout: Layout, vllm_config: VllmConfig) -> None:
+    for conflict in CONFLICTS:
+        if conflict.is_used(vllm_config):
+            _refuse_if_uneven(layout, conflict.cause, conflict.kinds)
+    load_format = vllm_config.load_config.load_format
+    if load_format in options.REFUSED_LOAD_FORMATS:
+        _refuse_if_uneven(layout, f"--load-format {load_format} holds shards that were cut for an even split")
+
+
+def check_class(layout: Layout, cls: type) -> None:
+    for base in cls.__mro__:
+        if base.__module__.startswith(families.EQUAL_SHARD_PACKAGES):
+            _refuse_if_uneven(layout, f"vLLM's own code for {base.__name__} assumes equal shards")
+        elif kinds := EQUAL_SHARD_CLASSES.get(base.__name__):
+            _refuse_if_uneven(layout, f"{base.__name__} cuts its tensors into equal shards itself", kinds)
+
+
+def _refuse_if_uneven(layout: Layout, cause: str, kinds: tuple[Kind, ...] | None = None) -> None:
+    if layout.uneven(kinds):
+        raise messages.refusal(layout, cause, kinds)

@@ -1,0 +1,1 @@
+"""Wide expert parallelism on DeepEP and DeepGEMM, and unequal counts of experts."""

@@ -1,0 +1,1 @@
+"""Plan and place a KV cache whose layers differ from rank to rank."""

@@ -1,0 +1,122 @@
+"""The shape of a hybrid's KV blocks, which hold either tokens or recurrent states.
+
+vLLM is given the widest state and the narrowest page, and makes a block long enough for one to fit the other.
+Where the attention backends can stride over whole blocks, the layers are packed side by side instead.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from vllm_tppad.layout import families, kv_blocks
+from vllm_tppad.layout.layout import Layout
+from vllm_tppad.layout.model import HEADS
+from vllm_tppad.patches.config.metadata import layout_of, layouts_of, model_class_of, models_of
+from vllm_tppad.patching import Patches, bind_arguments, override_attrs
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.worker.worker_base import WorkerBase
+
+SHAPES = "vllm.model_executor.layers.mamba.mamba_utils:MambaStateShapeCalculator"
+_STATE_AXES = {name: axis for spec in families.RECURRENT.values() for name, axis in spec.state.items()}
+
+patches = Patches()
+_aligning: ContextVar[Layout | None] = ContextVar("aligning", default=None)
+
+
+def is_needed(vllm_config: VllmConfig) -> bool:
+    return vllm_config.model_config.is_hybrid and bool(layouts_of(vllm_config))
+
+
+@patches.wrap("vllm.platforms.interface:Platform._align_hybrid_block_size", "vllm_config")
+def narrowest_page(
+    original: Callable[..., None], cls: type, vllm_config: VllmConfig, *args: object, **kwargs: object
+) -> None:
+    """vLLM assumes that the model's KV heads give every layer's page. Remove when it asks the layers."""
+    if _uneven_hybrid(vllm_config.model_config):
+        model_class = model_class_of(vllm_config.model_config)
+        if not hasattr(model_class, "get_packed_hybrid_block_size"):  # an optional hook of vLLM's
+            model_class.get_packed_hybrid_block_size = staticmethod(_shorter_block)
+    with ExitStack() as stack:
+        token = _aligning.set(layout_of(vllm_config.model_config))
+        stack.callback(_aligning.reset, token)
+        for model_config in models_of(vllm_config):
+            if (layout := layout_of(model_config)) is None:
+                continue
+            for by_rank in layout.head_spans("attention"):
+                arch = copy.copy(model_config.model_arch_config)
+                arch.total_num_kv_heads = min(spans.kv.padded_size for spans in by_rank) * layout.tp
+                stack.enter_context(override_attrs(model_config, {"model_arch_config": arch}))
+        original(cls, vllm_config, *args, **kwargs)
+
+
+@patches.wrap(f"{SHAPES}.mamba2_state_shape", "intermediate_size", "n_groups", "num_heads")
+@patches.wrap(f"{SHAPES}.gated_delta_net_state_shape", "num_k_heads", "num_v_heads")
+@patches.wrap(f"{SHAPES}.kda_state_shape", "num_heads")
+def widest_state(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """For a block's length, vLLM divides the config's heads by TP. Remove when `narrowest_page` goes."""
+    if (layout := _aligning.get()) is None:
+        return original(*args, **kwargs)
+    call = bind_arguments(original, *args, **kwargs)
+    for by_rank in layout.head_spans("recurrent"):
+        for name, axis in _STATE_AXES.items():
+            if call.arguments.get(name):
+                widest = by_rank[0].along(axis)
+                per_head = call.arguments[name] // widest.total
+                call.arguments[name] = per_head * widest.padded_size * layout.tp
+    return original(*call.args, **call.kwargs)
+
+
+@patches.wrap("vllm.v1.worker.worker_base:WorkerBase.get_supported_kv_cache_layouts")
+def prefer_packed(original: Callable[..., list[str]], self: WorkerBase) -> list[str]:
+    """vLLM assumes that a page for each layer wastes nothing. Remove when it packs unequal layers itself."""
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    names = original(self)
+    if not _can_pack(self.vllm_config):
+        return names
+    return sorted(names, key=lambda name: not KVCacheLayout[name].is_block_outermost)
+
+
+def _uneven_hybrid(model_config: ModelConfig) -> Layout | None:
+    """MLA replicates its cache on every rank, so it has nothing to gain."""
+    layout = layout_of(model_config)
+    if layout and layout.uneven(HEADS) and model_config.is_hybrid and not model_config.use_mla:
+        return layout
+    return None
+
+
+def _can_pack(vllm_config: VllmConfig) -> bool:
+    """A packed block cannot be split into a kernel's smaller ones."""
+    from vllm import envs
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
+
+    if envs.VLLM_KV_CACHE_LAYOUT or not _uneven_hybrid(vllm_config.model_config):
+        return False
+    with set_current_vllm_config(vllm_config):
+        backends = current_platform._find_non_ssm_backends(vllm_config)
+        sizes = [size for backend in backends for size in backend.get_supported_kernel_block_sizes()]
+        can_stride = any(each.is_block_outermost for each in get_supported_kv_cache_layouts(backends))
+    has_fixed_sizes = any(isinstance(size, int) for size in sizes)
+    return bool(backends) and can_stride and not has_fixed_sizes
+
+
+def _shorter_block(vllm_config: VllmConfig, token_bytes: int, state_bytes: int, alignment: int) -> int | None:
+    """vLLM's hook for a block whose states it should not pad."""
+    if (layout := _uneven_hybrid(vllm_config.model_config)) is None:
+        return None
+    if _can_pack(vllm_config):
+        share = kv_blocks.packed(layout)
+    else:
+        share = kv_blocks.paged(layout)
+        if share == 1:
+            return None
+    return math.ceil(share * state_bytes / token_bytes / alignment) * alignment

@@ -1,0 +1,1 @@
+"""Build each layer at its rank's own size, and audit what was built."""

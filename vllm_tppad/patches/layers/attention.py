@@ -1,0 +1,218 @@
+"""Modules that are split by heads: attention, MLA, Mamba and delta nets.
+
+Each is built as if the model had this rank's heads x TP, so vLLM's own code arrives at the local size.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm_tppad.layout import families
+from vllm_tppad.layout.families import HIDDEN, KV, HeadModuleSpec, Names, Q
+from vllm_tppad.layout.kv_slots import RankCache
+from vllm_tppad.layout.model import Kind, heads_axis
+from vllm_tppad.layout.quantization import PLAIN
+from vllm_tppad.layout.shard_plan import Partition
+from vllm_tppad.patches.layers import audit_heads, inspection
+from vllm_tppad.patches.layers.context import BuildContext, HeadModule
+from vllm_tppad.patches.records import building, record, shards_of
+from vllm_tppad.patching import Patches, bind_arguments, override_attrs
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention.attention import Attention
+    from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+    from vllm.v1.worker.utils import AttentionGroup
+
+ATTENTION = "vllm.model_executor.layers.attention"
+
+patches = Patches()
+
+
+class Location(NamedTuple):
+    holder: object
+    name: str
+    value: Any
+
+
+class ConstructorSizes:
+    """Finds a size among a constructor's arguments, or else on the config that it was given."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.config = arguments.get("config")
+        if self.config is None and "vllm_config" in arguments:
+            self.config = arguments["vllm_config"].model_config.hf_config.get_text_config()
+
+    def locate(self, names: Names) -> Location | None:
+        """The first of these names that is set. A name may have one dot."""
+        for source in (self.arguments, self.config):
+            for name in names:
+                outer, _, key = name.rpartition(".")
+                holder = _get(source, outer) if outer else source
+                if (value := _get(holder, key)) is not None:
+                    return Location(holder, key, value)
+        return None
+
+    def get(self, names: Names) -> Any:
+        location = self.locate(names)
+        return location.value if location else None
+
+
+def _get(holder: object, name: str) -> Any:
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+
+
+def partition_heads(
+    context: BuildContext, spec: HeadModuleSpec, sizes: ConstructorSizes, prefix: str, resized: bool
+) -> HeadModule:
+    """Layers rotate among their own type, such as sliding or full, as the KV cache groups them."""
+    plan = context.plan
+    kind: Kind = "recurrent" if spec.state else "attention"
+    format = plan.layout.model.format("vision" if families.in_vision_tower(prefix) else kind)
+    if "quant_config" in sizes.arguments and sizes.arguments["quant_config"] is None:
+        format = PLAIN
+    if families.in_any_tower(prefix):
+        kind = "vision"
+    heads = spec.heads(sizes.get, format)
+
+    layer_index = next((int(part) for part in reversed(prefix.split(".")) if part.isdigit()), 0)
+    layer_types = sizes.get(("layer_types",)) or ()
+    layer_type = layer_types[layer_index] if layer_index < len(layer_types) else None
+    group = kind, heads, layer_type
+    sharing_layers = sizes.get(("num_kv_shared_layers",))
+    if not context.rotate_heads:
+        rotation_index = 0
+    elif sharing_layers and layer_index >= sizes.get(("num_hidden_layers",)) - sharing_layers:
+        rotation_index = plan.rotation_index(group) - 1  # it reads the last cache of its type
+    else:
+        rotation_index = plan.rotation_index(group)
+        plan.advance(group)
+    plan.partitions.append(Partition(prefix, heads_axis(kind, spec, heads), rotation_index))
+
+    width = spec.head_width(sizes.get)
+    rows = {Q: width, KV: sizes.get(spec.kv_rows) or width}
+    return HeadModule(spec, heads, rows, heads.spans(plan.layout.tp, rotation_index), plan.rank, resized)
+
+
+@contextmanager
+def _apparent_sizes(module: HeadModule, sizes: ConstructorSizes) -> Iterator[None]:
+    """Put this rank's heads x TP wherever the constructor will read its head counts."""
+    if module.even:
+        yield
+        return
+    overrides = [
+        (sizes.locate(module.spec.query), module.apparent_count(Q)),
+        (sizes.locate(module.spec.kv), module.apparent_count(KV)),
+    ]
+    real_width = module.heads.query * module.rows[Q]
+    apparent_width = module.apparent_count(Q) * module.rows[Q]
+    wide = sizes.locate(module.spec.wide)
+    if wide and wide.value == real_width:  # the class may derive a head's size from it
+        overrides.append((wide, apparent_width))
+        if wide.name in HIDDEN:
+            module.real_hidden_size[apparent_width] = real_width
+    with ExitStack() as stack:
+        for location, value in overrides:
+            if location:
+                stack.enter_context(override_attrs(location.holder, {location.name: value}))
+        yield
+
+
+def construct_head_module(
+    spec: HeadModuleSpec, original: Callable[..., None], self: nn.Module, *args: object, **kwargs: object
+) -> None:
+    from vllm.model_executor.models.vision import is_vit_use_data_parallel
+
+    context = building.get()
+    if context is None or context.current:  # or a subclass's constructor has been here
+        return original(self, *args, **kwargs)
+    call = bind_arguments(original, self, *args, **kwargs)
+    sizes = ConstructorSizes(call.arguments)
+    has_sizes = sizes.get(spec.query) and sizes.get(spec.width + spec.wide)
+    stays_whole = "is_vit_use_data_parallel" in inspection.names_in(original) and is_vit_use_data_parallel()
+    if stays_whole or not has_sizes:
+        return original(self, *args, **kwargs)
+
+    prefix = call.arguments.get("prefix") or type(self).__name__
+    module = partition_heads(context, spec, sizes, prefix, resized=True)
+    if not module.even and not spec.audited and inspection.knows_its_rank(type(self)):
+        raise context.refusal(f"{type(self).__name__} works out for itself which heads a rank has")
+    if spec.slopes:
+        get_slopes = getattr(sys.modules[original.__module__], spec.slopes)
+        module.alibi_slopes = get_slopes(module.heads.query).tolist()
+    with override_attrs(context, {"current": module}), _apparent_sizes(module, sizes):
+        original(*call.args, **call.kwargs)
+    for name in HIDDEN:
+        if vars(self).get(name) in module.real_hidden_size:
+            setattr(self, name, module.real_size(vars(self)[name]))
+    audit_heads.audit_parameters(context, module, self, prefix)
+    module.real_hidden_size.clear()
+    context.finished[prefix] = module
+
+
+@patches.wrap(f"{ATTENTION}.attention:Attention.__init__", "num_heads", "alibi_slopes", "prefix")
+@patches.wrap(f"{ATTENTION}.mla_attention:MLAAttention.__init__", "num_heads", "prefix")
+def size_attention(
+    original: Callable[..., None], self: Attention | MLAAttention, *args: object, **kwargs: object
+) -> None:
+    """The Transformers backend takes a rank's heads from the model, which states the widest rank's, and
+    ALiBi's slopes are sliced equally. Remove when both come from the layer's projections.
+    """
+    context = building.get()
+    if context is None:
+        return original(self, *args, **kwargs)
+    call = bind_arguments(original, self, *args, **kwargs)
+    arguments, prefix = call.arguments, call.arguments["prefix"]
+    module = context.head_module_of(prefix)
+    if module is None or module.even:
+        return original(self, *args, **kwargs)
+
+    query = module.span(Q)
+    counts = {"num_heads": query.padded_size}
+    if "num_kv_heads" in arguments:  # MLA has none
+        counts["num_kv_heads"] = module.span(KV).padded_size
+    given = {name: arguments[name] or arguments["num_heads"] for name in counts}
+    if module.resized and given != counts:
+        raise context.refusal(f"{prefix} does not take its head counts from the usual names")
+    if arguments.get("alibi_slopes") is not None:
+        if not module.alibi_slopes:
+            raise context.refusal(f"The ALiBi slopes of {prefix} assume equal heads")
+        arguments["alibi_slopes"] = module.alibi_slopes[query.start : query.stop] + [0.0] * query.padding
+    arguments.update(counts)
+    original(*call.args, **call.kwargs)
+
+    if "num_kv_heads" in counts:
+        shards = record(context.plan, self, prefix)
+        shards.kv_heads = [spans.kv for spans in module.by_rank]
+        shards.caches = [
+            RankCache({"num_kv_heads": span.padded_size}, idle=span.real_size == 0)
+            for span in shards.kv_heads
+        ]
+
+
+@patches.wrap("vllm.v1.worker.utils:AttentionGroup.create_metadata_builders", "vllm_config")
+def size_metadata(
+    original: Callable[..., None],
+    self: AttentionGroup,
+    vllm_config: VllmConfig,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    """Some backends ask the model for a rank's heads. Remove when all ask the layers that they serve."""
+    model_config, tp = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
+    layer = vllm_config.compilation_config.static_forward_context.get(self.layer_names[0])  # they all agree
+    shards = shards_of(layer) if layer is not None else None
+    if shards is None or shards.query_heads is None:
+        return original(self, vllm_config, *args, **kwargs)
+    arch = copy.copy(model_config.model_arch_config)
+    arch.total_num_attention_heads = shards.query_heads * tp
+    if layer is not None and shards.kv_heads:
+        arch.total_num_kv_heads = layer.num_kv_heads * tp
+    with override_attrs(model_config, {"model_arch_config": arch}):
+        original(self, vllm_config, *args, **kwargs)

@@ -1,0 +1,58 @@
+"""After a model is built: hold its layers against each other, and against what its config led to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_tppad.errors import LayoutMismatch
+from vllm_tppad.layout import messages
+from vllm_tppad.layout.model import LANGUAGE_LAYERS
+from vllm_tppad.layout.shard_plan import ShardPlan
+from vllm_tppad.layout.spans import Span
+from vllm_tppad.patches.config import unsupported
+from vllm_tppad.patches.layers.context import BuildContext
+from vllm_tppad.patches.records import shards_of
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import VllmConfig
+
+
+def check_layers(context: BuildContext, model: nn.Module, vllm_config: VllmConfig) -> None:
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    if context.unpaired:
+        first = next(iter(context.unpaired.values()))
+        raise context.refusal(f"No projection sums the pieces of {first.prefix}")
+    layout = context.plan.as_built()
+    for cls in dict.fromkeys(type(module) for module in model.modules()):
+        unsupported.check_class(layout, cls)
+    layers_by_name = vllm_config.compilation_config.static_forward_context
+    for name, layer in model.named_modules():
+        if isinstance(layer, AttentionLayerBase) and layer.kv_sharing_target_layer_name in layers_by_name:
+            target = layers_by_name[layer.kv_sharing_target_layer_name]
+            if _kv_heads(layer) != _kv_heads(target):
+                raise context.refusal(f"{name} reads the KV cache of a layer with other heads")
+
+
+def _kv_heads(layer: object) -> list[Span] | None:
+    shards = shards_of(layer)
+    return shards.kv_heads if shards else None
+
+
+def check_against_config(plan: ShardPlan, vllm_config: VllmConfig) -> None:
+    """Whatever was decided from the config must also hold for the layers that it does not describe."""
+    built, decided = plan.as_built(), plan.layout
+    problems = list(plan.disagreements(vllm_config.parallel_config.pipeline_parallel_size == 1))
+    if problems:
+        raise LayoutMismatch(
+            f"vllm-tppad: The model was not built as its config describes: {'; '.join(problems)}. "
+            f"Its family needs an entry in layout/families.py. {messages.way_out(built)}"
+        )
+    unsupported.check_options(built, vllm_config)
+    autotunes = vllm_config.kernel_config.enable_flashinfer_autotune
+    if autotunes and built.shapes_differ(LANGUAGE_LAYERS) and not decided.shapes_differ():
+        raise LayoutMismatch(
+            "vllm-tppad: FlashInfer's autotuning would hang, since ranks have layers of different shapes "
+            "that the config does not describe. Pass --no-enable-flashinfer-autotune."
+        )

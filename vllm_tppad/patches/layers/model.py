@@ -1,0 +1,116 @@
+"""Record a `ShardPlan` around an uneven model's constructor."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from vllm_tppad.layout import families, messages
+from vllm_tppad.layout.shard_plan import ShardPlan
+from vllm_tppad.patches import records
+from vllm_tppad.patches.config import handshake, unsupported
+from vllm_tppad.patches.config.metadata import layout_of
+from vllm_tppad.patches.kv_cache import idle_layers
+from vllm_tppad.patches.layers import attention, audit_mlps, audit_model, inspection
+from vllm_tppad.patches.layers.context import BuildContext
+from vllm_tppad.patches.records import building
+from vllm_tppad.patching import Patches, bind_arguments, logger, override_attrs, wrap_class_method
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import ModelConfig, VllmConfig
+
+patches = Patches()
+
+# Of the class that vLLM looked up last, which is the one that it constructs next.
+_model_config: ContextVar[ModelConfig | None] = ContextVar("model_config", default=None)
+
+
+@patches.wrap("vllm.model_executor.model_loader.utils:get_model_architecture", "model_config")
+def wrap_constructors(
+    original: Callable[..., tuple[type, str]], model_config: ModelConfig
+) -> tuple[type, str]:
+    """vLLM looks a class up just before it builds it. Its callers import `initialize_model` by name, some
+    before plugins load, so that cannot be wrapped. Remove when vLLM has a hook around construction.
+    """
+    model_class, name = original(model_config)
+    _model_config.set(model_config)
+    layout = layout_of(model_config)
+    if layout:
+        wrap_class_method(model_class, "__init__", construct_model)
+    if layout or building.get():  # a multimodal model's parts are imported as it is built
+        for cls in inspection.imported_classes(model_class):
+            if spec := inspection.head_module_spec(cls):
+                wrap_class_method(cls, "__init__", attention.construct_head_module, spec)
+            if key := families.NEEDLESS_CHECKS.get(cls.__name__):
+                wrap_class_method(cls, "__init__", skip_needless_check, key)
+    return model_class, name
+
+
+def construct_model(original: Callable[..., None], self: nn.Module, *args: object, **kwargs: object) -> None:
+    from vllm.config import get_current_vllm_config
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    model_config = _model_config.get()
+    layout = layout_of(model_config)
+    if building.get() or model_config is None or layout is None:
+        return original(self, *args, **kwargs)
+
+    unsupported.check_class(layout, type(self))
+    needs_like_layers = hasattr(type(self), families.PROJECTS_ALL_LAYERS) and not model_config.use_mla
+    plan = ShardPlan(layout, get_tensor_model_parallel_rank())
+    context = BuildContext(plan, rotate_heads=not needs_like_layers)
+    token = building.set(context)
+    try:
+        original(self, *args, **kwargs)
+    except AssertionError as error:  # vLLM's own checks of divisibility, in a class that we do not know
+        statement = "".join(inspect.trace(context=1)[-1].code_context or ()).strip()
+        cause = f"{type(self).__name__} has a part that cannot be laid out ({str(error) or statement})"
+        raise context.refusal(cause) from error
+    finally:
+        building.reset(token)
+        _log_shards(plan)
+
+    vllm_config = get_current_vllm_config()
+    audit_model.check_layers(context, self, vllm_config)
+    audit_mlps.check(context, self)
+    audit_model.check_against_config(plan, vllm_config)
+    handshake.compare_plans(plan, type(self).__name__, vllm_config)
+    is_draft = model_config.runner_type == "draft"
+    # Fast prefill would skip the prompt in a last layer that shares a cache.
+    if not is_draft and not vllm_config.cache_config.kv_sharing_fast_prefill:
+        idle_layers.share_caches(self, plan.rank)
+    records.keep(plan)
+    _log_summary(plan, vllm_config, is_draft)
+
+
+def _log_shards(plan: ShardPlan) -> None:
+    for layer in plan.layers:
+        logger.debug("Rank %d holds %s", plan.rank, layer)
+
+
+def _log_summary(plan: ShardPlan, vllm_config: VllmConfig, is_draft: bool) -> None:
+    """Once for a server. Only the last pipeline stage has the draft."""
+    from vllm.distributed import get_pp_group
+
+    first_replica = vllm_config.parallel_config.data_parallel_rank == 0
+    if plan.rank == 0 and first_replica and (is_draft or get_pp_group().is_first_rank):
+        logger.info("vllm-tppad: %s", messages.summary(plan.as_built()))
+
+
+class _DivisibleByAnything(int):
+    def __mod__(self, other: int) -> int:
+        return 0
+
+
+def skip_needless_check(
+    key: str, original: Callable[..., None], self: nn.Module, *args: object, **kwargs: object
+) -> None:
+    vllm_config = bind_arguments(original, self, *args, **kwargs).arguments.get("vllm_config")
+    if not building.get() or vllm_config is None:
+        return original(self, *args, **kwargs)
+    config = vllm_config.model_config.hf_text_config
+    with override_attrs(config, {key: _DivisibleByAnything(getattr(config, key))}):
+        original(self, *args, **kwargs)

@@ -1,0 +1,42 @@
+"""DeepSeek-V4.1 on an A100. Attention takes any head count, but the kernel that rotates queries does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_tppad.patches.config.metadata import model_type_of
+from vllm_tppad.patches.corrections import note
+from vllm_tppad.patching import Patches, wrap_instance_method
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.attention import DeepseekV41AmpereAttention
+
+AMPERE = "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.attention"
+
+patches = Patches()
+
+
+def is_needed(vllm_config: VllmConfig) -> bool:
+    from vllm_tppad.patches.config import sizes
+
+    if not model_type_of(vllm_config).startswith("deepseek_v41"):
+        return False
+    capability = sizes.gpu_capability()
+    return capability is not None and capability[0] == 8 and sizes.has_odd_sparse_heads(vllm_config)
+
+
+@patches.wrap(f"{AMPERE}:DeepseekV41AmpereAttention.__init__")
+def inspect_layer(
+    original: Callable[..., None], self: DeepseekV41AmpereAttention, *args: object, **kwargs: object
+) -> None:
+    """vLLM assumes that both kernels take the rank's heads. Remove when it pads for the first itself."""
+    from vllm_tppad.layout.kernels import sparse_heads
+    from vllm_tppad.runtime import padded_queries
+
+    original(self, *args, **kwargs)
+    padded_heads = sparse_heads(self.padded_heads)
+    if padded_heads != self.padded_heads:
+        wrap_instance_method(self, "_fused_qnorm_rope_kv_insert", padded_queries.rotate, padded_heads)
+        note("DeepSeek-V4.1's queries are rotated with heads of zeros, up to a count that the kernel takes.")

@@ -1,0 +1,1 @@
+"""Load a rank's spans of a checkpoint or an adapter."""

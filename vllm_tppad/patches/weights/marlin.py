@@ -1,0 +1,71 @@
+"""INT4 and INT8 experts on Marlin, where a rank is one quantization group wide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_tppad.patches.config.metadata import layout_of, models_of
+from vllm_tppad.patches.corrections import note
+from vllm_tppad.patching import Patches
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+MOE = "vllm.model_executor.layers.fused_moe"
+
+patches = Patches()
+
+
+def is_needed(vllm_config: VllmConfig) -> bool:
+    return any(_may_be_one_group_wide(config, vllm_config) for config in models_of(vllm_config))
+
+
+def _may_be_one_group_wide(model_config: ModelConfig, vllm_config: VllmConfig) -> bool:
+    from vllm_tppad.layout.layout import Layout
+    from vllm_tppad.patches.config import sizes
+
+    parallel = vllm_config.parallel_config
+    if not model_config.is_moe or model_config.quantization is None or parallel.enable_expert_parallel:
+        return False
+    layout = layout_of(model_config) or Layout(
+        sizes.describe(model_config, vllm_config), parallel.tensor_parallel_size, parallel.data_parallel_size
+    )
+    format = layout.model.format("experts")
+    in_groups = format.columns > format.rows  # and not in square blocks
+    experts = [axis for axis in layout.model.axes if axis.kind == "experts"]
+    return in_groups and any(format.columns in layout.widths(axis, 0) for axis in experts)
+
+
+@patches.wrap(f"{MOE}.oracle.int_wna16:marlin_moe_permute_scales", "s", "size_k", "size_n", "group_size")
+def order_scales(
+    original: Callable[..., Tensor], s: Tensor, size_k: int, size_n: int, group_size: int
+) -> Tensor:
+    """Marlin reads scales in one order if a matrix has a single group, and in another if it has more.
+
+    vLLM tells which by the rank's width, even for gate and up, whose groups run along the hidden size.
+    Remove when it passes the hidden size for those.
+    """
+    if group_size > 0:
+        size_k = s.size(1) * group_size
+    return original(s, size_k, size_n, group_size)
+
+
+@patches.wrap(f"{MOE}.routed_experts:RoutedExperts.__init__")
+def inspect_layer(
+    original: Callable[..., None], self: RoutedExperts, *args: object, **kwargs: object
+) -> None:
+    """Says when `order_scales` changes a layer. Remove when that goes."""
+    original(self, *args, **kwargs)
+    method = vars(self.quant_method)  # each format has its own names for these
+    backend = method.get("wna16_moe_backend") or method.get("wna16_backend")
+    if backend is None or "MARLIN" not in backend.name:
+        return
+    quant_config = vars(method["quant_config"]) if method.get("quant_config") else {}
+    group_size = method.get("group_size") or quant_config.get("group_size")
+    width = self.moe_config.intermediate_size_per_partition
+    if width == group_size and width < self.moe_config.hidden_dim:
+        patches.install()  # raises if vLLM has moved the function
+        note(f"Experts of {width} columns a rank get their scales in the order that Marlin reads.")

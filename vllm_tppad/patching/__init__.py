@@ -1,0 +1,15 @@
+"""Tools for wrapping vLLM's functions. They know nothing of layouts."""
+
+from vllm_tppad.patching.log import logger
+from vllm_tppad.patching.override import override_attrs
+from vllm_tppad.patching.patch import Patch, Patches, bind_arguments, wrap_class_method, wrap_instance_method
+
+__all__ = [
+    "Patch",
+    "Patches",
+    "bind_arguments",
+    "logger",
+    "override_attrs",
+    "wrap_class_method",
+    "wrap_instance_method",
+]

@@ -1,0 +1,127 @@
+"""Declare and install wrappers around vLLM's functions."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar
+
+import wrapt
+
+from vllm_tppad.errors import PatchTargetMissing
+from vllm_tppad.patching import versions
+from vllm_tppad.patching.log import logger
+
+Function = Callable[..., Any]
+Wrapper = TypeVar("Wrapper", bound=Function)
+
+_wrapped_methods: set[tuple[type, str, Function]] = set()
+
+
+@dataclass
+class Patch:
+    """One function of vLLM, and our wrapper, which is called as `wrapper(original, *args, **kwargs)`."""
+
+    module: str
+    path: str  # `function` or `Class.method`
+    parameters: tuple[str, ...]  # that the wrapper counts on
+    wrapper: Function
+    installed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.path}"
+
+    def find_target(self) -> tuple[object, str, Any]:
+        """The function's owner, its name and the function, if it is still as we know it."""
+        try:
+            owner, name, target = wrapt.resolve_path(importlib.import_module(self.module), self.path)
+        except (ImportError, AttributeError) as error:
+            raise self._missing("is gone") from error
+        function = target.__func__ if isinstance(target, staticmethod | classmethod) else target
+        parameters = inspect.signature(function).parameters
+        if missing := [name for name in self.parameters if name not in parameters]:
+            raise self._missing(f"no longer takes {', '.join(missing)}")
+        return owner, name, target
+
+    def install(self) -> None:
+        owner, name, target = self.find_target()
+        if self.installed:  # earlier, or just now as its module was imported
+            return
+        if isinstance(target, staticmethod | classmethod):
+            setattr(owner, name, type(target)(_wrap(target.__func__, self.wrapper)))
+        else:
+            setattr(owner, name, _wrap(target, self.wrapper))
+        self.installed = True
+        logger.debug("Patched %s with %s.%s", self, self.wrapper.__module__, self.wrapper.__name__)
+
+    def _missing(self, how: str) -> PatchTargetMissing:
+        return PatchTargetMissing(
+            f"{self} {how} in vLLM {versions.installed()}, and vllm-tppad wraps it. "
+            f"Upgrade vllm-tppad, or use vLLM {' or '.join(versions.TESTED)}."
+        )
+
+
+class Patches(list[Patch]):
+    """The patches of one file. Importing that file changes nothing in vLLM."""
+
+    def wrap(self, target: str, *parameters: str) -> Callable[[Wrapper], Wrapper]:
+        """Declare a wrapper for `module:Class.function`, which must take the named parameters."""
+
+        def declare(wrapper: Wrapper) -> Wrapper:
+            module, path = target.split(":")
+            self.append(Patch(module, path, parameters, wrapper))
+            return wrapper
+
+        return declare
+
+    def install(self) -> None:
+        """Install every patch now, or raise `PatchTargetMissing`. Doing it again changes nothing."""
+        for patch in self:
+            patch.install()
+
+    def install_on_import(self) -> None:
+        """Install each patch when vLLM imports its module.
+
+        A model that does not need a patch must start without it, so a missing target is only logged here.
+        The feature that needs these patches calls `install`, which raises.
+        """
+
+        def attempt(patch: Patch, module: ModuleType) -> None:
+            try:
+                patch.install()
+            except PatchTargetMissing as error:
+                logger.warning("%s", error)
+
+        for patch in self:
+            wrapt.register_post_import_hook(functools.partial(attempt, patch), patch.module)
+
+
+def wrap_class_method(owner: type, name: str, wrapper: Function, *leading: object) -> None:
+    """Wrap a method of a class that is found at run time, once, as `wrapper(*leading, original, ...)`."""
+    if (owner, name, wrapper) not in _wrapped_methods:
+        _wrapped_methods.add((owner, name, wrapper))
+        setattr(owner, name, _wrap(getattr(owner, name), functools.partial(wrapper, *leading)))
+        logger.debug("Patched %s:%s.%s with %s", owner.__module__, owner.__name__, name, wrapper.__name__)
+
+
+def wrap_instance_method(instance: object, name: str, wrapper: Function, *leading: object) -> None:
+    """Wrap a method of one object, as `wrapper(*leading, original, instance, ...)`. Others pay nothing."""
+    setattr(instance, name, functools.partial(wrapper, *leading, getattr(type(instance), name), instance))
+    logger.debug("Patched %s of one %s with %s", name, type(instance).__name__, wrapper.__name__)
+
+
+def bind_arguments(function: Function, *args: object, **kwargs: object) -> inspect.BoundArguments:
+    """A call's arguments by name, however they were passed."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call
+
+
+def _wrap(original: Function, wrapper: Function) -> Function:
+    @functools.wraps(original)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped

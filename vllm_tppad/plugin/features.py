@@ -1,0 +1,98 @@
+"""Every patch, in the order in which they are installed, under the feature that needs it.
+
+The imports are inside the functions, so that registering pays only for the first list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_tppad.patches.config.metadata import layouts_of
+from vllm_tppad.patching import Patches
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class Feature(NamedTuple):
+    name: str  # completes "this model needs the plugin for ..."
+    patches: Patches
+    is_needed: Callable[[VllmConfig], bool]
+
+
+def with_any_layout() -> list[Feature]:
+    """Stock vLLM can go wrong in these although every size divides."""
+    from vllm_tppad.patches.expert_parallel import backend, kernels, limits, spares, views
+    from vllm_tppad.patches.models import deepseek_v32, deepseek_v41, gemma3n, gpt_oss, kimi_k3, llama4
+    from vllm_tppad.patches.weights import marlin
+
+    return [
+        Feature("the order of Marlin's scales", marlin.patches, marlin.is_needed),
+        Feature(backend.VARIABLE, backend.patches, backend.is_needed),
+        Feature("unequal counts of experts", kernels.patches, kernels.is_needed),
+        Feature("spare experts", spares.patches, spares.is_needed),
+        Feature("DeepEP's limits", limits.patches, limits.is_needed),
+        Feature("the guard on DeepEP's tensor views", views.patches, limits.is_needed),
+        Feature("sparse attention on SM120", deepseek_v32.patches, deepseek_v32.is_needed),
+        Feature("DeepSeek-V4.1's heads on an A100", deepseek_v41.patches, deepseek_v41.is_needed),
+        Feature("Gemma-3n's sparse GELU", gemma3n.patches, gemma3n.is_needed),
+        Feature("gpt-oss's experts", gpt_oss.patches, gpt_oss.is_needed),
+        Feature("Kimi-K3's experts", kimi_k3.patches, kimi_k3.is_needed),
+        Feature("Llama 4's experts", llama4.patches, llama4.is_needed),
+    ]
+
+
+def with_uneven_layouts() -> list[Feature]:
+    from vllm_tppad.patches.config import handshake
+    from vllm_tppad.patches.kv_cache import block_size, engine, worker
+    from vllm_tppad.patches.layers import (
+        attention,
+        embedding,
+        experts,
+        fused_all_reduce,
+        linear,
+        model,
+        sparse_mla,
+        transformers_backend,
+    )
+    from vllm_tppad.patches.models import dflash, minimax_m2
+    from vllm_tppad.patches.weights import experts as expert_weights
+    from vllm_tppad.patches.weights import linear as linear_weights
+    from vllm_tppad.patches.weights import loader, lora
+
+    return [
+        Feature("the ranks' handshake", handshake.patches, _has_layout),
+        Feature("building a model", model.patches, _has_layout),
+        Feature("sizing attention", attention.patches, _has_layout),
+        Feature("sizing linears", linear.patches, _has_layout),
+        Feature("sizing experts", experts.patches, _has_layout),
+        Feature("padding the vocabulary", embedding.patches, _has_layout),
+        Feature("the Transformers backend", transformers_backend.patches, transformers_backend.is_needed),
+        Feature("sparse MLA", sparse_mla.patches, sparse_mla.is_needed),
+        Feature("fused all-reduces", fused_all_reduce.patches, fused_all_reduce.is_needed),
+        Feature("checking the checkpoint", loader.patches, _has_layout),
+        Feature("loading linears", linear_weights.patches, _has_layout),
+        Feature("loading experts", expert_weights.patches, _has_layout),
+        Feature("LoRA", lora.patches, lora.is_needed),
+        Feature("a worker's KV cache", worker.patches, _has_layout),
+        Feature("the engine's KV cache", engine.patches, _has_layout),
+        Feature("a hybrid's KV blocks", block_size.patches, block_size.is_needed),
+        Feature("DFlash", dflash.patches, dflash.is_needed),
+        Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),
+    ]
+
+
+def needed_by(vllm_config: VllmConfig) -> list[Feature]:
+    """The features without which this engine would fail or compute wrongly."""
+    parallel = vllm_config.parallel_config
+    if vllm_config.model_config is None or parallel.world_size_across_dp == parallel.pipeline_parallel_size:
+        return []  # no layer is split
+    features = with_any_layout()
+    if _has_layout(vllm_config):
+        features += with_uneven_layouts()
+    return [feature for feature in features if feature.is_needed(vllm_config)]
+
+
+def _has_layout(vllm_config: VllmConfig) -> bool:
+    return bool(layouts_of(vllm_config))

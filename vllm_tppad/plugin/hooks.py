@@ -1,0 +1,81 @@
+"""The patches that every process gets. To keep registering quick, they import the rest when called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_tppad.patches import corrections, records
+from vllm_tppad.patches.config.metadata import layouts_of
+from vllm_tppad.patching import Patches, logger, versions
+from vllm_tppad.plugin import features
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+VERIFY_MODEL = "vllm.config.model:ModelConfig.verify_with_parallel_config"
+VERIFY_ENGINE = "vllm.config.vllm:VllmConfig.__post_init__"
+
+patches = Patches()
+
+
+@functools.cache
+def install_layout_patches() -> None:
+    """This process has met an uneven layout. Pickled layouts call this too, before any plugin is loaded."""
+    from vllm_tppad.patches.layers import model
+
+    if not versions.may_patch():
+        raise versions.refusal("an uneven layout")
+    for feature in features.with_uneven_layouts():
+        feature.patches.install_on_import()
+    # Without these two, nothing would notice that the others are missing.
+    patches.install()
+    model.patches.install()
+
+
+@patches.wrap(VERIFY_MODEL, "parallel_config")
+def decide_layout(original: Callable[..., None], self: ModelConfig, parallel_config: ParallelConfig) -> None:
+    """vLLM refuses heads that TP does not divide. Remove when it lays such models out itself."""
+    from vllm_tppad.patches.config import decide
+
+    decide.decide(self, parallel_config, install_layout_patches)
+    original(self, parallel_config)
+
+
+@patches.wrap(VERIFY_ENGINE)
+def adjust_options(original: Callable[..., None], self: VllmConfig) -> None:
+    """vLLM assumes that every option works on every model's shards. Remove when `decide_layout` goes."""
+    from vllm_tppad.patches.config import decide
+
+    with decide.deciding_for(self):
+        decide.decide_for_draft(self, install_layout_patches)
+        original(self)
+    decide.adjust_options(self)
+
+
+@patches.wrap("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
+def require_patches(original: Callable[..., None], self: WorkerWrapperBase) -> None:
+    """A worker has its device here, and has built nothing. Remove when no other patch is left."""
+    original(self)
+    for feature in features.needed_by(self.vllm_config):
+        logger.debug("Requiring the patches for %s", feature.name)
+        feature.patches.install()
+
+
+@patches.wrap("vllm.config.vllm:VllmConfig.compile_factors")
+def key_compiled_graphs(
+    original: Callable[..., dict[str, object]], self: VllmConfig, *args: object, **kwargs: object
+) -> dict[str, object]:
+    """vLLM assumes that the config and the rank settle a graph's shapes. Remove when plugins can add keys."""
+    from vllm_tppad.layout.layout import checksum
+
+    factors = original(self, *args, **kwargs)
+    # A part of a multimodal model is compiled under a config of its own, so each plan that was built counts.
+    ours = [
+        *(checksum(layout) for layout in layouts_of(self)),
+        *(plan.checksum() for plan in records.plans),
+        *sorted(corrections.noted),
+    ]
+    return factors | {"tppad": ours} if ours else factors

@@ -1,0 +1,132 @@
+"""Hold another vLLM's source against a tested one's, in the places that the plugin depends on."""
+
+import ast
+import copy
+import difflib
+import re
+from dataclasses import dataclass, field
+
+from vllm_tppad.layout import options
+from vllm_tppad.tools.drift import uses
+from vllm_tppad.tools.drift.source import Definition, Function, Source
+
+_CONNECTOR_FACTORIES = (
+    "vllm.distributed.kv_transfer.kv_connector.factory",
+    "vllm.distributed.ec_transfer.ec_connector.factory",
+)
+
+
+@dataclass
+class Drift:
+    missing_functions: list[str] = field(default_factory=list)
+    changed_functions: dict[str, str] = field(default_factory=dict)  # each with its diff
+    missing_imports: list[str] = field(default_factory=list)
+    missing_attributes: list[str] = field(default_factory=list)
+    unlisted_options: list[str] = field(default_factory=list)
+
+
+def compare(tested: Source, other: Source) -> Drift:
+    drift = Drift(
+        missing_attributes=_missing_attributes(tested, other), unlisted_options=unlisted_options(other)
+    )
+    for patch in {str(patch): patch for patch in uses.all_patches()}.values():
+        old, new = (source.find_function(patch.module, patch.path) for source in (tested, other))
+        if new is None:
+            drift.missing_functions.append(str(patch))
+        elif diff := list(difflib.unified_diff(_code(old), _code(new), "tested", "other", lineterm="")):
+            drift.changed_functions[str(patch)] = "\n".join(diff)
+    for module, name in sorted(uses.imports()):
+        if tested.has(module, name) and not other.has(module, name):
+            drift.missing_imports.append(f"{module}:{name}")
+    return drift
+
+
+def _code(function: Function | None) -> list[str]:
+    """Without its docstring, comments or formatting."""
+    if function is None:
+        return []
+    if ast.get_docstring(function) is not None:
+        function = copy.copy(function)
+        function.body = function.body[1:]
+    return ast.unparse(function).splitlines()
+
+
+def _missing_attributes(tested: Source, other: Source) -> list[str]:
+    """Of the classes that we import or wrap, and of those that their attributes lead to.
+
+    It goes by name, so it may list an attribute that we read only on another class.
+    """
+    names = uses.attribute_names()
+    wrapped = {(patch.module, patch.path.partition(".")[0]) for patch in uses.all_patches()}
+    waiting = sorted(uses.imports() | wrapped)
+    visited: set[Definition] = set()
+    missing = set()
+    while waiting:
+        module, class_name = waiting.pop()
+        old = tested.find(module, class_name)
+        if old is None or not isinstance(old.node, ast.ClassDef) or old in visited:
+            continue
+        visited.add(old)
+        new = other.find(old.module, old.node.name) or other.find(module, class_name)
+        new_members = other.members(new) if new else {}
+        for name, member in tested.members(old).items():
+            if name in names and not name.startswith("__"):
+                if name not in new_members:
+                    missing.add(f"{old.node.name}.{name}")
+                waiting += [(member.module, type_name) for type_name in _annotated_types(member.node)]
+    return sorted(missing)
+
+
+def _annotated_types(member: ast.stmt) -> list[str]:
+    annotation = None
+    if isinstance(member, Function):
+        annotation = member.returns
+    elif isinstance(member, ast.AnnAssign):
+        annotation = member.annotation
+    return re.findall(r"\w+", ast.unparse(annotation)) if annotation else []
+
+
+def unlisted_options(source: Source) -> list[str]:
+    """What `layout/options.py` neither allows nor refuses. Not finding vLLM's own list is reported too."""
+    kinds = [
+        ("load format", _load_formats(source), options.ALLOWED_LOAD_FORMATS | options.REFUSED_LOAD_FORMATS),
+        ("connector", _connectors(source), options.ALLOWED_CONNECTORS | options.REFUSED_CONNECTORS),
+        (
+            "parallel option",
+            _parallel_options(source),
+            options.ALLOWED_PARALLEL_OPTIONS | options.REFUSED_PARALLEL_OPTIONS,
+        ),
+    ]
+    unlisted = []
+    for kind, found, listed in kinds:
+        if found is None:
+            unlisted.append(f"any {kind}: vLLM's list of them has moved")
+        else:
+            unlisted += [f"{kind} {name}" for name in sorted(found - listed)]
+    return unlisted
+
+
+def _load_formats(source: Source) -> set[str] | None:
+    table = source.find("vllm.model_executor.model_loader", "_LOAD_FORMAT_TO_MODEL_LOADER")
+    if table is None:
+        return None
+    return set(re.findall(r"'([^']+)':", ast.unparse(table.node))) or None
+
+
+def _connectors(source: Source) -> set[str] | None:
+    names = set()
+    for module in _CONNECTOR_FACTORIES:
+        tree = source.parse(module)
+        registered = re.findall(r"register_connector\('([^']+)'", ast.unparse(tree)) if tree else []
+        if not registered:
+            return None
+        names.update(registered)
+    return names
+
+
+def _parallel_options(source: Source) -> set[str] | None:
+    config = source.find("vllm.config", "ParallelConfig")
+    if config is None or not isinstance(config.node, ast.ClassDef):
+        return None
+    fields = (ast.unparse(node.target) for node in config.node.body if isinstance(node, ast.AnnAssign))
+    return {name for name in fields if not name.startswith("_")}

@@ -1,0 +1,32 @@
+"""How a command fails."""
+
+import re
+
+_NEEDS_A_DEVICE = re.compile(
+    r"meta tensor|Meta kernel|'Meta' backend|NVIDIA driver|CUDA GPUs|allocate memory|^MemoryError", re.I
+)
+
+
+class Failure(Exception):
+    """Ends a command with this message and exit code."""
+
+    def __init__(self, message: str, code: int = 2) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def will_not_start(error: str, preface: str = "") -> Failure:
+    """A dry build's error is the one that `vllm serve` would give, unless it comes from having no device."""
+    if _NEEDS_A_DEVICE.search(error):
+        return Failure(f"Cannot tell without a GPU. {error}")
+    return Failure(f"It will not start. {preface}{error}", code=1)
+
+
+def one_line(error: BaseException) -> str:
+    """The error's message. For a bare assertion in a rank, the assertion."""
+    if isinstance(error, KeyError) or not str(error):
+        statement = re.findall(r'File ".*\n +(.+)', str(error.__cause__))[-1:]
+        message = " in ".join([repr(error), *statement])
+    else:
+        message = re.sub(r"\[type=\w+, input_value=.*|For further information visit \S+", "", str(error))
+    return " ".join(message.split())

@@ -1,0 +1,74 @@
+"""This machine's GPUs, and the processes that the commands start on it."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm_tppad import gpus
+from vllm_tppad.tools.errors import Failure
+
+if TYPE_CHECKING:
+    from vllm_tppad.nogpu.launcher import Launcher
+
+MOST_GPUS = 1024
+DEFAULT_GPU = "H100"
+
+Step = Callable[[str], None]  # tells the user what a command is doing
+
+
+def gpu_count(count: int | None) -> int | None:
+    if count is not None and not 1 <= count <= MOST_GPUS:
+        raise Failure(f"The number of GPUs must be from 1 to {MOST_GPUS}, not {count}.")
+    return count
+
+
+def local_gpus() -> list[tuple[str, int | None]]:
+    """The name and bytes of memory of each GPU that CUDA would use; None for unified memory."""
+    import pynvml
+
+    def describe(handle: object) -> tuple[str, int | None]:
+        try:
+            return pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        except pynvml.NVMLError_NotSupported:
+            return pynvml.nvmlDeviceGetName(handle), None
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # no driver
+        return []
+    handles = {str(i): pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(handles)).replace(" ", "").split(",")
+    handles |= {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles.values()}
+    return [describe(handles[name]) for name in visible if name in handles]
+
+
+def choose_gpu(name: str | None, memory_mib: int | None) -> gpus.Gpu:
+    """The GPU that the options name, or else the smallest of this machine's."""
+    if name is None and (local := local_gpus()):
+        name, memory = min(local, key=lambda found: found[1] or 0)
+        if not (gpu := gpus.nearest(name, memory)):
+            known = ", ".join(gpu.name for gpu in gpus.GPUS)
+            raise Failure(
+                f"This machine's {name} is unknown. Pass --gpu-memory and the nearest --gpu: {known}."
+            )
+    else:
+        gpu = gpus.find(DEFAULT_GPU if name is None else name)
+    return replace(gpu, memory_mib=memory_mib or gpu.memory_mib)
+
+
+@contextmanager
+def launch(platform: str | None, verbose: bool) -> Iterator["Launcher"]:
+    """A launcher whose ranks are heard only if `verbose`, or if one dies."""
+    from vllm_tppad.nogpu.launcher import Launcher
+
+    if verbose:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")
+    with tempfile.TemporaryFile("a+") as log, Launcher(platform, None if verbose else log) as launcher:
+        try:
+            yield launcher
+        except ChildProcessError as error:
+            log.seek(0)
+            raise Failure(" Its last output: ".join([str(error), *log.readlines()[-1:]])) from error

@@ -1,0 +1,83 @@
+"""Find the model that the user means: a hub id, a folder or a config file."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_tppad.tools.errors import Failure
+
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    location: str  # a folder or a hub id, for vLLM
+    config: dict[str, Any]
+    served: str  # what to give `vllm serve`, which takes no config file
+    on_hub: bool = False
+    revision: str | None = None
+
+
+@contextmanager
+def resolve(name: str, revision: str | None = None) -> Iterator[ModelSource]:
+    """The model, with only its config fetched. A config file is given a temporary folder."""
+    name = name.strip()
+    path = Path(name).expanduser()
+    if not name or name.startswith("-"):
+        raise Failure(f"The model comes before vLLM's flags, and {name!r} is not one.")
+    if path.is_dir():
+        if not (path / CONFIG).is_file():
+            raise Failure(f"There is no {CONFIG} in {path}.")
+        yield ModelSource(str(path), _read(path / CONFIG, as_vllm=True), str(path))
+    elif path.exists():
+        config = _read(path)
+        with tempfile.TemporaryDirectory() as folder:
+            link(path.parent, Path(folder), siblings=path.name == CONFIG, config=config)
+            yield ModelSource(folder, config, str(path.parent) if path.name == CONFIG else "MODEL")
+    elif name.startswith(("/", ".", "~")) or name.endswith(".json"):
+        raise Failure(f"There is no file or folder {path}.")
+    else:
+        yield ModelSource(name, _read(_fetch_config(name, revision), as_vllm=True), name, True, revision)
+
+
+def link(source: Path, folder: Path, config: dict[str, Any], siblings: bool = True) -> None:
+    """Make `folder` stand for `source`, with this config and links to the other files."""
+    (folder / CONFIG).write_text(json.dumps(config))
+    for file in source.iterdir() if siblings else ():
+        if not (folder / file.name).exists() and not (folder / file.name).is_symlink():
+            (folder / file.name).symlink_to(file.absolute())
+
+
+def _read(file: Path, as_vllm: bool = False) -> dict[str, Any]:
+    """vLLM reads only plain UTF-8. A file that we pass on as a copy may be in any of JSON's encodings."""
+    if file.stat().st_size > 64 << 20:
+        raise Failure(f"{file} is too large to be a model's config.")
+    try:
+        config = json.loads(file.read_text("utf-8") if as_vllm else file.read_bytes())
+    except ValueError as error:
+        raise Failure(f"{file} is not valid JSON in UTF-8: {error}") from error
+    if not isinstance(config, dict) or not {"model_type", "architectures"} & config.keys():
+        raise Failure(f"{file} is not a model's config: it has no model_type.")
+    return config
+
+
+def _fetch_config(repository: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    causes: dict[type[Exception], str] = {
+        errors.GatedRepoError: "is gated. Accept its terms on the hub, then run `hf auth login`",
+        errors.RepositoryNotFoundError: "is no folder here and no model on the hub that you can read",
+        errors.RevisionNotFoundError: f"has no revision {revision!r}",
+        errors.LocalEntryNotFoundError: "is no folder here, and the hub is unreachable or denies access",
+        errors.EntryNotFoundError: f"has no {CONFIG} on the hub",
+        errors.HFValidationError: "is not a file, a folder or a hub id such as Qwen/Qwen3-8B",
+    }
+    try:
+        return Path(hf_hub_download(repository, CONFIG, revision=revision))
+    except Exception as error:
+        cause = next((cause for kind, cause in causes.items() if isinstance(error, kind)), None)
+        raise Failure(f"{repository} {cause or f'could not be fetched: {error}'}.") from error

@@ -1,0 +1,79 @@
+"""Survey a model's layouts, or take the survey from the cache, and say how to serve each."""
+
+import gc
+import shlex
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from vllm_tppad import nogpu
+from vllm_tppad.gpus import Gpu
+from vllm_tppad.tools import machine
+from vllm_tppad.tools.errors import Failure, will_not_start
+from vllm_tppad.tools.models import ModelSource
+from vllm_tppad.tools.plan import cache
+from vllm_tppad.tools.plan.capacity import Capacity
+from vllm_tppad.tools.plan.choice import DEFAULT_CONTEXT
+from vllm_tppad.tools.plan.survey import Survey
+
+
+@dataclass(frozen=True)
+class Question:
+    model: ModelSource
+    gpu: Gpu
+    count: int
+    flags: list[str]  # of `vllm serve`
+    max_model_len: str | None  # as the user typed it
+
+    @property
+    def _length_flags(self) -> list[str]:
+        return [] if self.max_model_len is None else ["--max-model-len", self.max_model_len.strip()]
+
+    def survey(self, verbose: bool, progress: Callable[[], AbstractContextManager[machine.Step]]) -> Survey:
+        """Raises `Failure` if no layout starts. To show vLLM's log, it has to build them again."""
+        gpu, count = self.gpu, self.count
+
+        def make() -> Survey:
+            with machine.launch(None, verbose) as bare, progress() as step:
+                step(f"Importing vLLM and building each layout on a dry {gpu.name}")
+                arguments = [self.model.location, *self.flags, *self._length_flags]
+                return bare.run(_measure, 1, arguments, gpu, count, env=nogpu.environment(gpu.name))[0]
+
+        survey = (
+            make() if verbose else cache.cached(make, self.model, self.flags, self._length_flags, gpu, count)
+        )
+        if not survey.built:
+            _, first_error = survey.refused[0]
+            raise will_not_start(first_error)
+        return survey
+
+    def context(self, survey: Survey, given: int | None) -> int:
+        """The length of the requests to compare the layouts at."""
+        if given and given > survey.length:
+            raise Failure(f"--context {given:,} is more than the longest request allowed, {survey.length:,}.")
+        if given:
+            return given
+        if self.max_model_len is not None and not survey.auto_length:
+            return survey.length
+        return min(DEFAULT_CONTEXT, survey.length)
+
+    def command(self, row: Capacity) -> str:
+        """For the first node."""
+        words = ["vllm", "serve", self.model.served]
+        options = row.built.split.options(row.gpu.per_node)
+        for name, value in options.items():
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                words.append(str(value))
+        if "nnodes" in options:
+            words += ["--node-rank", "0", "--master-addr", "FIRST_NODE"]
+        words += self._length_flags if row.longest == row.length else ["--max-model-len", "auto"]
+        return shlex.join([*words, *self.flags])
+
+
+def _measure(flags: list[str], gpu: Gpu, count: int) -> Survey:
+    """In a process that is not warmed up, and so imports no more of vLLM than a build needs."""
+    gc.disable()
+    from vllm_tppad.tools.plan import measure
+
+    return measure.survey(flags, gpu, count)

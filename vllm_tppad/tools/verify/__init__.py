@@ -1,0 +1,1 @@
+"""Run the real engine at two tensor-parallel sizes, and compare what they compute."""

@@ -1,0 +1,83 @@
+"""How much memory a run of `verify` will take, found before any weight is fetched."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_tppad.layout import messages
+from vllm_tppad.patches.config.metadata import layout_of
+from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.text import size
+
+_PROCESS = 400 << 20  # a forked CPU rank's own memory
+_LOADING = 1.15  # room for the tensors in flight
+_GPU_SHARE = 0.9
+_VALUES_PACKED = {"torch.int32": 8, "torch.uint8": 2, "torch.int8": 1, "torch.float8_e4m3fn": 1}  # at most
+
+
+@dataclass(frozen=True)
+class Footprint:
+    dtype: str
+    layout: str | None
+    weights: int
+    host_memory: int  # available
+    workers: int = 1  # of one replica, at the size to verify
+    replicas: int = 1
+    given_kv_bytes: int | None = None
+
+    @property
+    def kv_bytes(self) -> int:
+        """For each rank: enough for the short prompts of `verify`."""
+        return self.given_kv_bytes or max(256 << 20, self.weights // 40)
+
+    def require_host(self, ranks: int) -> None:
+        needed = self.replicas * self.weights * _LOADING + ranks * (_PROCESS + self.kv_bytes)
+        if needed > self.host_memory:
+            raise Failure(
+                f"Too large for this machine: {ranks} ranks in {self.dtype} need about {size(needed)}, "
+                f"and {size(self.host_memory)} is free. Try --layers 2, --dtype bfloat16 or fewer ranks."
+            )
+
+    def require_gpus(self, ranks: int, memory: int | None) -> None:
+        needed, memory = self.weights / ranks + self.kv_bytes, memory or self.host_memory
+        if needed > memory * _GPU_SHARE:
+            raise Failure(
+                f"Too large for these GPUs: at TP {ranks} each needs about {size(needed)} "
+                f"of its {size(memory)}. Try --layers 2, or a larger --against-tp."
+            )
+
+
+def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
+    """In a launcher's process: check the config at `tp`, and build the whole model on the meta device."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
+    from vllm.utils.cpu_resource_utils import get_available_memory
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    from vllm_tppad.nogpu.dry.build import cap_memory, configure
+    from vllm_tppad.nogpu.engine import unsplit
+
+    options = pickle.loads(pickled)
+    split = configure(folder, tp, **options)
+    layout = layout_of(split.model_config)
+    config = configure(folder, 1, **unsplit(options))
+    dtype: torch.dtype = config.model_config.dtype
+    if current_platform.device_type == "cpu":  # CUDA reserves far more address space than it uses
+        cap_memory()
+    with set_current_vllm_config(config):
+        init_worker_distributed_environment(config, rank=0, local_rank=0, backend="gloo")
+        with set_default_torch_dtype(dtype), torch.device("meta"):
+            parameters = list(initialize_model(config).parameters())
+    dequantized = sum(p.numel() * _VALUES_PACKED.get(str(p.dtype), 0) for p in parameters) * dtype.itemsize
+    return Footprint(
+        dtype=str(dtype).removeprefix("torch."),
+        layout=messages.summary(layout) if layout else None,
+        weights=sum(p.nbytes for p in parameters) + dequantized * current_platform.is_cpu(),
+        workers=split.parallel_config.world_size,
+        replicas=options.get("data_parallel_size", 1),
+        given_kv_bytes=options.get("kv_cache_memory_bytes"),
+        host_memory=get_available_memory(),
+    )
