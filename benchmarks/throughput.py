@@ -10,6 +10,7 @@ It uses GPUs if there are enough, else CPU ranks. Exits with 1 if a layout's out
 
 import argparse
 import json
+import pickle
 import sys
 import tempfile
 from pathlib import Path
@@ -99,7 +100,9 @@ def run(args: argparse.Namespace) -> list[Row]:
             step("Importing vLLM and sizing the model")
             ((axes, context, token_bytes),) = launcher.run(survey, 1, checkpoint.folder, options)
             if not on_gpus:
-                launcher.run(footprint.measure, 1, checkpoint.folder, 1, options)[0].require_host(here)
+                launcher.run(footprint.measure, 1, checkpoint.folder, 1, pickle.dumps(options))[
+                    0
+                ].require_host(here)
         if args.all2all and not any(axis.kind == "experts" for axis in axes.axes):
             raise errors.Failure(f"--all2all needs a mixture of experts, and {args.model} has none.")
         checkpoint.fetch_weights()

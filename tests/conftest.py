@@ -1,6 +1,7 @@
-"""Warm launchers, each started by the first test that needs it, and the comparison with one rank."""
+"""The two tiers, warm launchers that start when a test needs them, and the comparison with one rank."""
 
 import hashlib
+import os
 import pickle
 from pathlib import Path
 
@@ -11,6 +12,20 @@ from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
 
 KEPT = ("cpu", "h100", "sim-h100")  # for the whole session; each takes a GiB, so only two others stay too
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        os.environ["HF_HUB_OFFLINE"] = "1"  # so that a download in the quick tier fails
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
 
 
 @pytest.fixture(scope="session")

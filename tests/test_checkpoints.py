@@ -22,6 +22,7 @@ def distance_from_transformers(result, folder):
     return max(engine.gaps(expected, list(map(list.__add__, result.prompt_logprobs, result.logprobs))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "format", "tp", "sizes"),
     [
@@ -42,6 +43,7 @@ def test_a_quantized_model_equals_its_dequantized_copy(cpu, family, format, tp, 
     assert distance_from_transformers(result, model) > 1e-2
 
 
+@pytest.mark.slow
 def test_quantizing_at_load_time_rounds_to_fp8(cpu):
     model = tiny("mixtral", num_hidden_layers=2)
     config, clipped = files.read(model)
@@ -53,12 +55,14 @@ def test_quantizing_at_load_time_rounds_to_fp8(cpu):
     assert distance_from_transformers(result, files.derive(model, "rounded", config, rounded)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "granitemoehybrid"])
 def test_a_recurrent_state_carries_over_chunks_and_steps(cpu, family):
     result = engine.run(cpu, tiny(family), max_num_batched_tokens=20, enable_prefix_caching=False)
     assert distance_from_transformers(result, tiny(family)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
 def test_a_recurrent_state_follows_accepted_and_rejected_drafts(cpu, family):
     by_chance = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.5]}
@@ -67,6 +71,7 @@ def test_a_recurrent_state_follows_accepted_and_rejected_drafts(cpu, family):
     assert distance_from_transformers(result, tiny(family)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v41", "kimi_k3_vl"])
 def test_a_checkpoint_written_by_hand_fills_every_parameter(dry, family):
     def unfilled(folder):

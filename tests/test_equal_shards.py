@@ -10,6 +10,7 @@ REVIEWED = equal_shards.REVIEWED.read_text().splitlines()
 PATTERNS = [*verdicts.HANDLED, *verdicts.REFUSED, *verdicts.HARMLESS]
 
 
+@pytest.mark.slow
 def test_vllm_has_no_new_one():
     assert sorted(set(equal_shards.scan()) - set(REVIEWED)) == []
 

@@ -91,6 +91,7 @@ def test_a_workers_error_keeps_its_type(cpu):
         engine.run(cpu, tiny("llama"), 2, prepare=break_loading)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "family, overrides",
     [("gemma2", {"attn_logit_softcapping": 0.5}), ("gpt_oss", {}), ("mixtral", {}), ("deepseek_v3", {})],
@@ -140,6 +141,7 @@ def one_rank(cpu):
     return engine.run(cpu, tiny("llama"))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "options",
     [
@@ -182,6 +184,7 @@ def test_other_tokens_or_a_nan_are_an_infinite_difference(one_rank):
     assert engine.difference(one_rank, replace(one_rank, tokens=one_rank.tokens[::-1])) == math.inf
 
 
+@pytest.mark.slow
 def test_a_full_size_model_is_built_and_its_cache_planned(dry, tmp_path):
     plan = build.plan(dry, saved(tmp_path, LLAMA_70B), 4, ranks=[0, 7], pipeline_parallel_size=2)
     assert [rank.weight_bytes / 2**30 for rank in plan.ranks] == pytest.approx([131.42 / 8] * 2, rel=1e-3)
@@ -190,6 +193,7 @@ def test_a_full_size_model_is_built_and_its_cache_planned(dry, tmp_path):
     assert 0.85 < (plan.kv_bytes + plan.ranks[0].weight_bytes) / gpus.find("H100").memory < 0.95
 
 
+@pytest.mark.slow
 def test_kernels_are_chosen_for_the_gpu(launcher, dry, tmp_path):
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     folder = saved(tmp_path, LLAMA_70B | {"num_hidden_layers": 2, "quantization_config": fp8})

@@ -95,6 +95,7 @@ def moved(name):
     return move
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "family", "tp", "options"),
     [

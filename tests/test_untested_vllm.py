@@ -95,6 +95,7 @@ def test_a_config_that_we_cannot_read_is_left_to_vllm_with_a_warning(cpu):
         from vllm_tppad.patches.config import sizes
 
         newer()
+        build.configure(model, 1)  # the first config resets the loggers
         sizes.gpu_capability = lambda: current_platform.renamed_in_this_release()
         with on_ranks.messages() as log:
             build.configure(model, 2)

@@ -32,6 +32,7 @@ def rows(cpu, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_four_layouts_give_the_same_tokens_from_the_promised_caches(rows):
     model = tiny("llama", num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, hidden_size=96)
     found = rows(model, "--gpus", "2")
@@ -43,6 +44,7 @@ def test_four_layouts_give_the_same_tokens_from_the_promised_caches(rows):
     assert found["tppad"]["weight_bytes"] < found["zero-padded"]["weight_bytes"]
 
 
+@pytest.mark.slow
 def test_a_backend_that_does_not_start_is_a_row(rows):
     found = rows(
         tiny("qwen3_moe", num_hidden_layers=1), "--gpus", "2", "--all2all", "typo", "allgather_reducescatter"
@@ -51,6 +53,7 @@ def test_a_backend_that_does_not_start_is_a_row(rows):
     assert found["allgather_reducescatter"]["kv_tokens"] == 2 * 128
 
 
+@pytest.mark.slow
 def test_padding_within_groups_and_of_the_mlp_and_vocabulary_keeps_the_tokens(cpu, tmp_path):
     model = tiny("qwen2", num_hidden_layers=2, num_key_value_heads=1)
     grown = padded_copy.write(Path(model), files.read(model)[0], 3, tmp_path)
@@ -66,6 +69,7 @@ def test_a_fused_checkpoint_is_not_padded(tmp_path):
 
 
 # On the Transformers backend, and native with fewer KV heads than ranks.
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family, kv_heads, tp", [("llama", 3, 2), ("qwen3", 2, 3)])
 def test_nothing_of_ours_runs_per_token(cpu, family, kv_heads, tp):
     model = tiny(

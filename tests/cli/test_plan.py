@@ -31,6 +31,7 @@ def planned(command, *arguments):
     return json.loads(command("plan", *arguments, "--json").out)
 
 
+@pytest.mark.slow
 def test_a_config_that_asks_for_too_long_a_context(command, dry, tmp_path):
     """The whole command, in a process of its own, against the length that the engine fits."""
     folder = saved(tmp_path, NEMO)
@@ -49,6 +50,7 @@ def test_a_config_that_asks_for_too_long_a_context(command, dry, tmp_path):
     assert f"fits is about {engine.max_model_len:,}." in text
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "model, gpus, layout",
     [
@@ -136,6 +138,7 @@ def test_what_vllm_cannot_read_is_one_line(command, tmp_path, config, flags, cau
     assert ran.code == 2 and cause in ran.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "gpu", "flags", "layout", "change"),
     [

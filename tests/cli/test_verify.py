@@ -23,6 +23,7 @@ def test_an_uneven_size_matches(command):
     assert rows == [["1", "0"], ["3", "0"], ["3", "1"], ["3", "2"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "flags"),
     [
@@ -60,6 +61,7 @@ def test_wrong_arguments(command, flags, error):
     assert ran.code == 2 and error in ran.error
 
 
+@pytest.mark.slow
 def test_quantized_activations_are_judged_by_their_own_noise(command, monkeypatch):
     model = quantized(tiny("llama", **WIDE_HEADS, head_dim=128), "ct_fp8_channel")
     ran = command("verify", model, "-tp", 3, "--simulate", "H100")
@@ -76,11 +78,13 @@ def shifted_by(shift):
     return run
 
 
+@pytest.mark.slow
 def test_low_precision_matches_within_its_rounding_noise(command):
     ran = command("verify", tiny("llama"), "-tp", 3, "--against-tp", 2, "--dtype", "bfloat16")
     assert ran.code == 0 and "Rounding alone" in ran.out and "TP 3 matches TP 2" in ran.out
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "shift, dtype", [(shift_columns, "float32"), (shift_columns, "bfloat16"), (shift_heads, "bfloat16")]
 )
@@ -90,6 +94,7 @@ def test_a_span_shifted_by_one_unit_is_a_mismatch(command, monkeypatch, shift, d
     assert ran.code == 1 and "Mismatch" in ran.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "mixtral"])
 def test_the_first_layers_run_and_the_checkpoint_is_unchanged(command, family):
     folder = Path(tiny(family))
@@ -99,6 +104,7 @@ def test_the_first_layers_run_and_the_checkpoint_is_unchanged(command, family):
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_the_first_layers_need_only_their_own_files(command, tmp_path):
     shutil.copy(f"{tiny('qwen3')}/config.json", tmp_path)
     with safe_open(

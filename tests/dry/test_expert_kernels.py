@@ -32,6 +32,7 @@ def run(launcher, config, tp, env=None, **options):
     return launcher.run(lambda: experts(folder, tp, **options), 1, env=env)[0]
 
 
+@pytest.mark.slow
 def test_nvfp4_experts_fill_the_tiles_of_their_scales(launcher):
     air = sizes.GLM_AIR | {"quantization_config": sizes.NVFP4, "hidden_size": 256, "n_routed_experts": 8}
     found, line = run(launcher("5090"), air, 4, repack=True)
@@ -46,6 +47,7 @@ def test_the_same_experts_are_left_alone_on_a_kernel_that_pads_them(launcher, gp
     assert run(launcher(gpu), air, 4)[1] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [6, 8])
 def test_block_fp8_experts_on_ampere_keep_whole_blocks(launcher, tp):
     blocks = sizes.BLOCK_FP8 | {
@@ -72,6 +74,7 @@ def test_a_backend_for_which_stock_pads_the_blocks_is_left_alone(dry):
     assert run(dry, air, 8, moe_backend="deep_gemm") == run(dry, air, 8, STOCK, moe_backend="deep_gemm")
 
 
+@pytest.mark.slow
 def test_ranks_of_whole_and_of_cut_blocks_take_one_kernel(launcher):
     """The wider ones could take TRT-LLM's, which routes tokens for itself."""
     found, _ = run(launcher("b200"), sizes.R1 | {"first_k_dense_replace": 0}, 24)

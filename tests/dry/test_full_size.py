@@ -20,6 +20,7 @@ def planned(dry, config, tp):
     return max(rank.weight_bytes for rank in plan.ranks) / GIB, plan
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("tp", [3, 5, 6, 7])
 def test_llama_70b(dry, tp):
     gib, plan = planned(dry, sizes.LLAMA_70B, tp)
@@ -33,15 +34,18 @@ def test_64_ranks(dry):
     assert {heads for rank in plan.ranks for heads in rank.kv_heads.values()} == {1}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("tp", "limit"), [(32, 21), (24, 28)])
 def test_deepseek_r1(dry, tp, limit):
     assert planned(dry, sizes.R1, tp)[0] <= limit
 
 
+@pytest.mark.slow
 def test_yi_34b_awq(dry):
     assert planned(dry, sizes.YI_34B_AWQ, 3)[0] <= 6.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tp", "slower"), [(3, False), (4, True), (5, False), (6, False), (7, True), (8, True)]
 )
@@ -58,17 +62,20 @@ def test_a_512_wide_shared_expert_in_block_fp8_at_tp8(dry):
     assert plan.ranks[0].weight_bytes == plan.ranks[1].weight_bytes
 
 
+@pytest.mark.slow
 def test_deepseek_v4_pro_at_tp16(dry):
     whole = build.build(dry, sizes.saved(sizes.V4_PRO_ATTENTION), 8, **OPTIONS).weight_bytes / GIB
     assert planned(dry, sizes.V4_PRO_ATTENTION, 16)[0] < 0.7 * whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [6, 7])
-def test_spare_ranks_sit_out_so_that_four_kv_heads_fill_them_all(dry, tp):
+def test_spare_ranks_idle_so_that_four_kv_heads_fill_them_all(dry, tp):
     _, plan = planned(dry, sizes.LLAMA_70B | {"num_key_value_heads": 4}, tp)
     assert plan.kv_tokens >= 0.96 * tp * 8 * GIB / (80 * 4 * 2 * 128 * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "share"), [(3, 0.95), (7, 0.9)])
 def test_a_hybrid_nears_an_even_split_even_for_short_requests(dry, tp, share):
     whole = build.plan(dry, sizes.saved(sizes.QWEN3_5_27B), 1, **OPTIONS)
@@ -88,6 +95,7 @@ def test_blocks_are_not_packed_for_a_kernel_that_must_split_them(dry):
     assert (packed, paged) == (("BLNHC", 832), ("LBNHC", 1024))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "expert_parallel"), [("h100", False), ("h100", True), ("h200", False), ("gb10", True)]
 )

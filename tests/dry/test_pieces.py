@@ -25,6 +25,7 @@ def assert_pieces_add_up(dry, folder, tp, **options):
     return whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -39,20 +40,24 @@ def test_deepseek_v4_with_its_draft(dry, family, options):
     assert any(name.startswith("draft") for name in whole)
 
 
+@pytest.mark.slow
 def test_more_ranks_than_output_groups(dry):
     assert_pieces_add_up(dry, tiny("deepseek_v4", o_groups=2, num_attention_heads=4), 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 def test_sparse_latent_attention(dry, family):
     assert_pieces_add_up(dry, quantized(with_mtp(tiny(family)), "fp8_block"), 3, **BF16, **MTP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["kimi_k3_vl", "kimi_k25"])
 def test_kimi(dry, family):
     assert_pieces_add_up(dry, tiny(family), 3)
 
 
+@pytest.mark.slow
 def test_mxfp4_experts_that_stock_splits_inside_a_block(dry):
     folder = quantized(tiny("deepseek_v2", moe_intermediate_size=288, n_shared_experts=8), "ct_mxfp4")
     assert_pieces_add_up(dry, folder, 2, **BF16)
@@ -60,6 +65,7 @@ def test_mxfp4_experts_that_stock_splits_inside_a_block(dry):
         assert_pieces_add_up(dry, folder, 2, env={"VLLM_TPPAD": "0"}, **BF16)
 
 
+@pytest.mark.slow
 def test_a_delta_net_in_awq(dry):
     config, tensors = files.read(folder := quantized(tiny("qwen3_5", linear_value_head_dim=128), "awq"))
     config["quantization_config"]["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "lm_head"]
@@ -81,6 +87,7 @@ def shards(module):
     return pieces.weight(module).T if type(module).__name__ == "RowParallelLinear" else None
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "format", ["fp8_block", "awq", "gptq", "ct_w4a16_asym", "ct_fp8_channel", "modelopt_nvfp4"]
 )

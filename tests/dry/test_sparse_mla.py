@@ -105,6 +105,7 @@ def sm120_output(layer, config):
     return float((output - query[..., :512].tanh()).abs().max())
 
 
+@pytest.mark.slow
 def test_sm120_gets_a_head_count_that_it_has_a_kernel_for(launcher):
     model = sizes.saved(sizes.GLM_5)
     assert set(on_layers(launcher("5090"), model, 6, sm120_output, kv_cache_dtype="fp8")) == {0}
@@ -133,6 +134,7 @@ def rotate_v41_queries(model, prepare):
         return layer.n_local_heads, rotated.equal(-query)
 
 
+@pytest.mark.slow
 def test_deepseek_v41_on_an_a100_pads_for_the_kernel_that_rotates(launcher):
     model = tiny("deepseek_v41", num_attention_heads=64)
     assert launcher("a100").run(rotate_v41_queries, 1, model, int) == [(24, True)]

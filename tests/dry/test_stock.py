@@ -8,6 +8,7 @@ from tests.sweeps import registry, stock
 from vllm_tppad.nogpu.dry import build
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("sample", "format", "tp"),
     [
@@ -23,6 +24,7 @@ def test_a_format(dry, sample, format, tp):
     assert stock.compare(dry, registry.shortened(stock.SAMPLES[sample]), tp, format) == ("same", "")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("architecture", "model_type"),
     [
@@ -36,6 +38,7 @@ def test_a_family_that_the_plugin_cannot_lay_out(dry, architecture, model_type):
     assert stock.compare(dry, registry.shortened(config), 4) == ("same", "")
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_other_shapes_and_excuses_only_stocks_own_errors(launcher):
     air = registry.shortened(sizes.GLM_AIR)
     assert stock.compare(launcher("5090"), air, 4, "modelopt_nvfp4")[0] == "stock is wrong"
@@ -43,6 +46,7 @@ def test_the_comparison_sees_other_shapes_and_excuses_only_stocks_own_errors(lau
     assert stock.compare(launcher("5090"), untold, 4)[0] == "differs"
 
 
+@pytest.mark.slow
 def test_a_block_size_that_is_written_as_text(dry):
     config = stock.in_format(registry.shortened(sizes.LLAMA_70B), "ct_fp8_block")
     config["quantization_config"]["config_groups"]["group_0"]["weights"]["block_structure"] = "128x128"

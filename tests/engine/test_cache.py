@@ -71,6 +71,7 @@ def test_a_batch_with_chunked_prefill_and_prefix_caching(crowded, family):
     assert crowded(tiny(family)) == [("LBHNC", 0)] * 3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("asked", [None, "LBHNC"])
 @pytest.mark.parametrize(("sizes", "shared"), [({}, 0), (SPARE_RANK, 2)], ids=["rotating", "idle"])
 def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared, asked):
@@ -81,6 +82,7 @@ def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared,
     assert sum(counts) == shared
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
 def test_spare_ranks_are_idle_in_turn(exact, family):
     """Two KV heads on three ranks. Repeating one would give twice one rank's cache."""
@@ -88,17 +90,20 @@ def test_spare_ranks_are_idle_in_turn(exact, family):
     assert split.kv_tokens > 2.3 * whole.kv_tokens
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["nemotron_h", "granitemoehybrid"])
 def test_mamba_hybrids_share_caches_too(exact, family):
     exact(tiny(family, num_key_value_heads=2), 3, max_tokens=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [(1, 32), (1, None)], ids=["groups", "channels"])
 def test_an_idle_rank_adds_nothing_in_an_integer_format(exact, block):
     """With one scale a channel, weights of zero bits stand for a negative number."""
     exact(quantized(tiny("qwen3_5", num_key_value_heads=2), "ct_w8a16", block), 3, max_tokens=3)
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_pipeline_parallelism(exact):
     exact(
         tiny("qwen3_5", **SPARE_RANK | {"num_hidden_layers": 12}), 3, pipeline_parallel_size=2, max_tokens=3

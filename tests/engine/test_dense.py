@@ -22,12 +22,14 @@ FAMILIES = [
 ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", FAMILIES)
 def test_three_ranks_equal_one_and_one_equals_transformers(exact, family):
     whole, _ = exact(tiny(family), 3)
     assert distance_from_transformers(whole, tiny(family)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "sizes"),
     [
@@ -61,33 +63,39 @@ def test_shapes(exact, family, tp, sizes):
     exact(tiny(family, **sizes), tp)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "granite"])
 def test_native_families_on_the_transformers_backend(exact, family):
     exact(tiny(family), 3, model_impl="transformers")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_with_pipeline_parallelism(exact, family):
     exact(tiny(family, num_hidden_layers=7), 3, pipeline_parallel_size=2)
 
 
+@pytest.mark.slow
 def test_with_data_parallelism(exact):
     model = tiny("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=192)
     exact(model, 2, data_parallel_size=2, distributed_executor_backend="external_launcher")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3", "minimax_m2"])
 def test_compiled(cpu, one_rank, family):
     model = tiny(family, num_hidden_layers=2)
     assert engine.difference(one_rank(model), engine.run(cpu, model, 3, enforce_eager=False)) < 1e-4
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("shift", [shift_columns, shift_heads])
 def test_the_comparison_catches_a_span_shifted_by_one_unit(cpu, one_rank, shift):
     shifted = engine.run(cpu, tiny("llama"), 3, prepare=shift)
     assert max(engine.gaps(one_rank(tiny("llama")).prompt_logprobs, shifted.prompt_logprobs)) > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
 def test_a_deep_model_splits_its_weights_and_cache_evenly(exact, family):
     whole, split = exact(

@@ -8,33 +8,39 @@ FAMILIES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3", "
 FAMILIES += ["gpt_oss", "llama4", "olmoe", "minimax_m2"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", FAMILIES)
 def test_three_ranks_equal_one(exact, family):
     whole, split = exact(tiny(family), 3)
     assert max(split.weight_bytes) < 1.1 * whole.weight_bytes[0] / 3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["minimax_m2", "gpt_oss"])
 def test_norms_and_sinks_with_more_ranks_than_kv_heads(exact, family):
     exact(tiny(family, num_key_value_heads=2, num_hidden_layers=2), 4 if family == "gpt_oss" else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_on_the_transformers_backend(exact, family):
     exact(tiny(family), 3, model_impl="transformers")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3", "gpt_oss", "llama4"])
 def test_with_expert_parallelism(exact, family):
     exact(tiny(family), 3, enable_expert_parallel=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_with_data_parallelism(exact, expert_parallel):
     options = {"distributed_executor_backend": "external_launcher", "enable_expert_parallel": expert_parallel}
     exact(tiny("qwen3_moe"), 1, data_parallel_size=3, **options)
 
 
+@pytest.mark.slow
 def test_real_weights(exact):
     prompts = ["The capital of France is"]
     whole, _ = exact("ibm-granite/granite-3.1-1b-a400m-instruct", 3, prompts=prompts, max_tokens=4)

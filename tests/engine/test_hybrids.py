@@ -9,11 +9,13 @@ HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybr
 HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_three_ranks_equal_one(exact, family):
     exact(tiny(family), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "sizes"),
     [
@@ -26,15 +28,18 @@ def test_more_ranks_than_groups(exact, family, tp, sizes):
     exact(tiny(family, **sizes), tp)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", TOWERS)
 def test_an_image(exact, family):
     exact(tiny(family), 3, prompts=[image_prompt(family)], trust_remote_code=family == "internvl")
 
 
+@pytest.mark.slow
 def test_a_data_parallel_tower_is_left_whole(exact):
     exact(tiny("qwen3_vl"), 3, prompts=[image_prompt("qwen3_vl")], mm_encoder_tp_mode="data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [2, 5])
 def test_real_weights_describe_an_image(exact, tp):
     whole, _ = exact(SMOL_VLM, tp, max_tokens=6, **red_square())

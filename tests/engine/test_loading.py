@@ -15,6 +15,7 @@ def edited(folder, name, edit):
     return files.derive(folder, "edited", config, tensors)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("family", "tp", "name", "edit"),
     [
@@ -32,6 +33,7 @@ def test_a_tensor_of_the_wrong_size_is_named(cpu, family, tp, name, edit):
         engine.run(cpu, edited(tiny(family), name, edit), tp)
 
 
+@pytest.mark.slow
 def test_so_is_one_on_an_axis_that_divides(cpu):
     name = "model.layers.0.mlp.up_proj.weight"
     with pytest.raises(WrongSize, match=name):
@@ -46,6 +48,7 @@ def test_a_quantized_layer_that_stays_unfilled_is_an_error(cpu):
         engine.run(cpu, files.derive(folder, "incomplete", config, kept), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,6 +62,7 @@ def test_streaming_loaders(cpu, one_rank, options):
     assert engine.difference(one_rank(tiny("qwen3")), engine.run(cpu, tiny("qwen3"), 3, **options)) < 1e-4
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_moe", "olmo2"])
 def test_reloading_other_weights_in_place(cpu, one_rank, family):
     def reloaded(first, second):

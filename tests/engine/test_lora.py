@@ -28,6 +28,7 @@ def adapted(model, adapter, tp, dtype="float32"):
     return before, engine.generate(llm)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("family", "tp"), [("llama", 3), ("qwen3", 5), ("phi3", 3)])
 def test_an_adapter_equals_the_merged_model(cpu, one_rank, family, tp):
     model = tiny(family)
@@ -37,6 +38,7 @@ def test_an_adapter_equals_the_merged_model(cpu, one_rank, family, tp):
     assert engine.difference(after, one_rank(merged(model, targets))) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_adapter_of_attention_and_routed_experts_on_a_gpus_kernels(sim, one_rank):
     """They take only 16 bits, so this is within float16's rounding."""
     model = tiny("qwen3_moe", num_hidden_layers=1)
@@ -46,6 +48,7 @@ def test_an_adapter_of_attention_and_routed_experts_on_a_gpus_kernels(sim, one_r
     assert max(engine.gaps(before.prompt_logprobs, expected)) > 1
 
 
+@pytest.mark.slow
 def test_a_short_matrix_is_an_error(cpu):
     model = tiny("qwen3")
     path = f"{lora(model, seed=1)}/adapter_model.safetensors"
@@ -57,6 +60,7 @@ def test_a_short_matrix_is_an_error(cpu):
         cpu.run(adapted, 1, model, lora(model, seed=1), 3)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_fused_qkv_equals_one_rank(cpu):
     model = tiny("phi3")
     whole, split = (cpu.run(adapted, 1, model, lora(model), tp)[0][1] for tp in (1, 3))

@@ -9,11 +9,13 @@ from vllm_tppad.nogpu import engine
 SMALL = {"num_hidden_layers": 2}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"mxfp4"}))
 def test_linears_and_experts(exact, format):
     exact(quantized(tiny("qwen2_moe", **WIDE_HEADS), format), 3, max_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "format", "tp", "sizes"),
     [
@@ -41,11 +43,13 @@ def test_cases(exact, family, format, tp, sizes):
     exact(quantized(tiny(family, **SMALL, **sizes), format), tp, max_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fp8", "fp8_per_block"])
 def test_quantizing_at_load_time(exact, method):
     exact(tiny("mixtral", **SMALL), 3, quantization=method, max_tokens=2)
 
 
+@pytest.mark.slow
 def test_kv_heads_that_share_a_block_where_stock_starts(cpu, exact):
     """Stock checks no block in a stacked layer, and gives each rank half of one scale's rows."""
     model = quantized(tiny("qwen3", **SMALL, head_dim=64, num_key_value_heads=2), "fp8_block")

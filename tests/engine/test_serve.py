@@ -51,6 +51,7 @@ def completion(log, port, prompt, *servers):
     return response.json()["choices"][0]
 
 
+@pytest.mark.slow
 def test_smollm2_with_default_flags_on_two_simulated_gpus(one_rank, tmp_path):
     prompt, port, log = "The capital of France is", free_port(), tmp_path / "log"
     with serving(log, SMOL, "-tp", 2, "--host", "127.0.0.1", "--port", port, platform="sim-h100") as server:
@@ -59,6 +60,7 @@ def test_smollm2_with_default_flags_on_two_simulated_gpus(one_rank, tmp_path):
     assert "FLASH_ATTN" in log.read_text() and "Starting torch.compile" in log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "sim-h100"])
 def test_two_replicas_of_two_ranks(one_rank, tmp_path, platform):
     model, port, log = tiny("qwen3_moe", num_hidden_layers=2), free_port(), tmp_path / "log"
@@ -78,6 +80,7 @@ def test_two_replicas_of_two_ranks(one_rank, tmp_path, platform):
     assert answer["logprobs"]["token_logprobs"] == pytest.approx(one_rank(model).logprobs[0], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_smollm2_on_two_nodes_answers_as_one_rank(one_rank, tmp_path):
     prompt, port, log = "The capital of France is", free_port(), tmp_path / "head.log"
     common = [SMOL, "-tp", 2, "--dtype", "float32", "--max-model-len", 256, "--enforce-eager"]
@@ -115,6 +118,7 @@ def test_a_node_of_another_layout_version(cpu):
         cpu.run(node, 2, tiny("llama", intermediate_size=1001), "version")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("fault", ["off", "missing"])
 def test_a_node_without_the_plugin_that_stock_would_let_start(cpu, fault):
     from tests.checkpoints import quantized

@@ -39,12 +39,12 @@ def test_a_worker_keeps_one_plan_with_each_layers_shards(cpu):
 
 def test_the_log_has_the_summary_and_at_debug_level_each_layer(dry):
     def run(model):
-        records = []
+        config, records = build.configure(model, 3, dtype="bfloat16"), []  # it resets the loggers
         logger, handler = logging.getLogger("vllm.tppad"), logging.Handler()
         handler.emit = records.append
         logger.setLevel(logging.DEBUG)
         logger.addHandler(handler)
-        build.build_here(build.configure(model, 3, dtype="bfloat16"), 0)
+        build.build_here(config, 0)
         return [(record.levelname, record.getMessage()) for record in records]
 
     (log,) = dry.run(run, 1, tiny("qwen3", num_key_value_heads=8, head_dim=32))

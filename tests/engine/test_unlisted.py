@@ -9,11 +9,13 @@ from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("model_type", UNLISTED)
 def test_laid_out(exact, model_type):
     exact(saved(model_type, **UNLISTED[model_type]), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "sim-h100"])
 def test_real_gpt2(exact, platform):
     whole, _ = exact("openai-community/gpt2", 5, platform, prompts=["One, two, three,"], max_tokens=3)
@@ -64,6 +66,7 @@ def test_an_unknown_activation_is_not_split_around(cpu):
         engine.run(cpu, tiny("qwen3"), 3, prepare=centre_the_columns)
 
 
+@pytest.mark.slow
 def test_a_reranker_whose_head_is_built_while_it_loads(cpu):
     """It scores by the logits of two words, so vLLM makes a language-model head and takes two rows."""
     from transformers import AutoTokenizer
@@ -85,6 +88,7 @@ def test_a_reranker_whose_head_is_built_while_it_loads(cpu):
     assert whole[0] != whole[1] and split == pytest.approx(whole, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ENCODERS)
 def test_embedding_and_reranking(cpu, model):
     found, allowed = pooled(cpu, model, 5)

@@ -10,6 +10,7 @@ from tests.without import without
 from vllm_tppad.nogpu import engine
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("format", "group", "width", "tp"),
     [
@@ -29,6 +30,7 @@ def test_marlins_scales_where_a_rank_is_one_group_wide(launcher, format, group, 
     assert distance_from_transformers(broken, reference) > 1e-2
 
 
+@pytest.mark.slow
 def test_integer_experts_cut_inside_a_group(launcher):
     """Ranks of 64 columns leave Marlin for Triton, beside a rank of 128 that stays."""
     model = tiny("qwen3_moe", **WIDE_HEADS, head_dim=128, moe_intermediate_size=384)
@@ -36,10 +38,12 @@ def test_integer_experts_cut_inside_a_group(launcher):
     assert distance_from_transformers(result, dequantized(model, "awq")) < 1e-4
 
 
+@pytest.mark.slow
 def test_block_fp8_experts_keep_whole_blocks_on_ampere(exact):
     exact(quantized(tiny("qwen3_moe", **WIDE_HEADS, head_dim=128), "fp8_block"), 6, "sim-3090", max_tokens=2)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("tp", [2, 3])
 def test_gemma3n_takes_its_mean_over_all_columns(sim, exact, tp):
     whole, _ = exact(tiny("gemma3n"), tp, "sim-h100")
@@ -65,6 +69,7 @@ def latent_experts(model, tp, prepare):
     return numpy.array(llm.collective_rpc(forward)[0])
 
 
+@pytest.mark.slow
 def test_kimi_k3s_latent_experts_reach_every_channel(sim):
     remove = without("patches.models.kimi_k3.inspect_layer")
     whole, fixed, broken = (
@@ -90,6 +95,7 @@ def spoil_float32_matrices():
     GlooCommunicator.all_reduce = like_flashinfer
 
 
+@pytest.mark.slow
 def test_a_norm_across_ranks_keeps_its_float32_sums_from_flashinfer(sim):
     model = tiny("nemotron_h", n_groups=2, num_hidden_layers=3)
     plain, beside_flashinfer = (
@@ -99,6 +105,7 @@ def test_a_norm_across_ranks_keeps_its_float32_sums_from_flashinfer(sim):
     assert engine.difference(plain, beside_flashinfer) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "width"), [("gptq", 128), ("ct_nvfp4", 400), ("ct_mxfp4", 352)])
 def test_an_even_split_inside_a_group_of_a_linear(launcher, exact, format, width):
     model = quantized(tiny("qwen3", **WIDE_HEADS, head_dim=128, intermediate_size=width), format)

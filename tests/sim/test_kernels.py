@@ -35,6 +35,7 @@ def kernels_run(model, options):
     return result, called
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kernel", "platform", "family", "sizes", "options"),
     [
@@ -66,6 +67,7 @@ def test_a_gpu_runs_its_own_class_of_qwen3_5(sim):
     assert sim.run(module_of_model, 1, short("qwen3_5")) == [["vllm.models.qwen3_5.nvidia.model"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -79,10 +81,12 @@ def test_experts_in_a_step_of_over_256_tokens(exact, options):
     exact(short("qwen3_moe"), on="sim-h100", max_tokens=2, **{"tp": 3} | options, **families.LONG_STEP)
 
 
+@pytest.mark.slow
 def test_a_tower(exact):
     exact(tiny("qwen3_vl"), 3, "sim-h100", prompts=[image_prompt("qwen3_vl")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, TRITON, FLASHINFER], ids=["flash", "triton", "flashinfer"])
 def test_an_fp8_cache(sim, one_rank, options):
     """In one layer, ranks round the same keys and values, so they agree as closely as without it."""
@@ -93,6 +97,7 @@ def test_an_fp8_cache(sim, one_rank, options):
     assert engine.difference(whole, engine.run(sim, model, 3, **options)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["gptq_int8", "ct_w4a16_asym", "fp8_block", "ct_mxfp4", "modelopt_nvfp4"])
 def test_marlin_reads_what_vllm_repacked(exact, format):
     whole, _ = exact(families.in_format(format), 3, "sim-3090", max_tokens=2)
@@ -102,12 +107,14 @@ def test_marlin_reads_what_vllm_repacked(exact, format):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["ct_fp8_channel", "ct_w8a8_int8"])
 def test_quantized_activations_differ_no_more_than_between_stocks_sizes(sim, format):
     found, allowed = families.difference_beside_stock(sim, families.in_format(format))
     assert 0 < found <= allowed < 0.1
 
 
+@pytest.mark.slow
 def test_shifted_heads_are_caught(sim, one_rank):
     shifted = engine.run(sim, short("llama"), 3, prepare=shift_heads)
     assert (

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from tests.wide_ep import stand_ins
+from vllm_tppad import envs
 
 LOW_LATENCY = {"VLLM_ALL2ALL_BACKEND": "deepep_low_latency", "VLLM_USE_DEEP_GEMM": "1"}
 
@@ -77,7 +78,8 @@ def moe_layer(model, inputs, tokens=5, options=None, prepare=lambda: None):
         with set_forward_context(None, config, len(x), counts):
             output = block(x)
     kernel = block.experts.routed_experts.quant_method.moe_kernel
-    get_ep_group().device_communicator.all2all_manager.destroy()  # as at shutdown
+    if envs.enabled():  # as at shutdown, which stock vLLM gets through only on some rank counts
+        get_ep_group().device_communicator.all2all_manager.destroy()
     return {
         "output": output.float().numpy(),
         "received": stand_ins.Buffer.received.tolist(),

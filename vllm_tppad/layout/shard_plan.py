@@ -9,7 +9,7 @@ from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.kv_slots import RankCache
 from vllm_tppad.layout.layout import Layout, checksum
-from vllm_tppad.layout.model import HEADS, Axis, Kind, columns_axis
+from vllm_tppad.layout.model import HEADS, Axis, Kind
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.spans import Span
 
@@ -148,4 +148,4 @@ class ShardPlan:
     @staticmethod
     def _is_left_unquantized(axis: Axis) -> bool:
         """A class may build an MLP with no quantization, and the config need not say so."""
-        return axis == columns_axis(axis.kind, Columns(axis.split.total, PLAIN))
+        return isinstance(axis.split, Columns) and axis.split.format == PLAIN

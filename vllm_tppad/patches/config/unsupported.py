@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_tppad.layout import families, messages, options
+from vllm_tppad.layout import families, messages
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import HEADS, LAYERS, Kind
+from vllm_tppad.patches.config import options
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig

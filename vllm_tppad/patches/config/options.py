@@ -1,6 +1,6 @@
 """vLLM's load formats, connectors and parallel options, each allowed or refused with an uneven layout.
 
-`patches/config/unsupported.py` does the refusing. `vllm-tppad drift` reports what is in neither list.
+`unsupported.py` does the refusing. `vllm-tppad drift` reports what is in neither list.
 """
 
 
