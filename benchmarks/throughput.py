@@ -100,9 +100,8 @@ def run(args: argparse.Namespace) -> list[Row]:
             step("Importing vLLM and sizing the model")
             ((axes, context, token_bytes),) = launcher.run(survey, 1, checkpoint.folder, options)
             if not on_gpus:
-                launcher.run(footprint.measure, 1, checkpoint.folder, 1, pickle.dumps(options))[
-                    0
-                ].require_host(here)
+                (needs,) = launcher.run(footprint.measure, 1, checkpoint.folder, 1, pickle.dumps(options))
+                needs.require_host(here)
         if args.all2all and not any(axis.kind == "experts" for axis in axes.axes):
             raise errors.Failure(f"--all2all needs a mixture of experts, and {args.model} has none.")
         checkpoint.fetch_weights()

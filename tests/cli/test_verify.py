@@ -41,6 +41,7 @@ def test_a_simulated_gpu_takes_the_flags_of_vllm_serve(command, family, tp, flag
     assert ran.out.count("MiB  ") == 1 + tp * (2 if "-dp" in flags else 1)
 
 
+@pytest.mark.slow
 def test_a_flag_reaches_the_engine(command):
     ran = command(
         "verify", tiny("llama"), "-tp", 3, "--simulate", "H100", "--attention-backend", "FLASHINFER"

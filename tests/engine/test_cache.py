@@ -27,7 +27,7 @@ def inspect(worker):
         growing = ExtensibleKVCache.__new__(ExtensibleKVCache)
         growing.size, growing.capacity_blocks = tensors[0].size, pool.num_blocks
         _, strides = growing._segments(tensors, layout)
-        assert sum(strides) <= pool.pipeline_stages[0].bytes_per_block
+        assert sum(strides) <= runner.kv_cache_config.pipeline_stages[0].bytes_per_block
     layers = config.compilation_config.static_forward_context.values()
     return layout.name, sum(bool(getattr(layer, "kv_sharing_target_layer_name", None)) for layer in layers)
 

@@ -87,7 +87,7 @@ def _annotated_types(member: ast.stmt) -> list[str]:
 
 
 def unlisted_options(source: Source) -> list[str]:
-    """What `patches/config/options.py` neither allows nor refuses. Not finding vLLM's own list is reported too."""
+    """What `options` neither allows nor refuses. Not finding vLLM's own list is reported too."""
     kinds = [
         ("load format", _load_formats(source), options.ALLOWED_LOAD_FORMATS | options.REFUSED_LOAD_FORMATS),
         ("connector", _connectors(source), options.ALLOWED_CONNECTORS | options.REFUSED_CONNECTORS),
