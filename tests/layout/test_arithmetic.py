@@ -1,4 +1,4 @@
-"""Properties of the dealing, over sizes that no model has."""
+"""Properties of the partitioning, over sizes that no model has."""
 
 import math
 from collections import Counter

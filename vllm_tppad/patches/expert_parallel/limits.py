@@ -12,6 +12,7 @@ from vllm_tppad.errors import Refused
 from vllm_tppad.layout import deepep
 from vllm_tppad.patches.config.metadata import models_of
 from vllm_tppad.patches.corrections import note
+from vllm_tppad.patches.expert_parallel import views
 from vllm_tppad.patches.expert_parallel.ranks import all2all_in_use, ep_size
 from vllm_tppad.patching import Patches
 
@@ -105,7 +106,10 @@ def check_layer(original: Callable[..., None], self: FusedMoEConfig) -> None:
         tokens=self.max_num_tokens,
     )
     meet(exchange)
-    if exchange.backend == deepep.LOW_LATENCY and exchange.capacity != exchange.tokens:
+    if exchange.backend != deepep.LOW_LATENCY:
+        return
+    views.patches.install()  # the guard is required even where stock vLLM meets every limit
+    if exchange.capacity != exchange.tokens:
         self.max_num_tokens = exchange.capacity
         note(
             f"DeepEP's buffers hold {exchange.capacity} tokens a rank, to fill whole row tiles. "
