@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.checkpoints import tiny
+from tests.checkpoints.unlisted import saved
 from vllm_tppad.errors import LayoutMismatch, Refused
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.dry import build
@@ -114,3 +115,14 @@ def test_an_mlp_that_the_config_does_not_describe_counts_against_the_options(dry
 
     with pytest.raises(Refused, match=r"fully-sharded-loras.*does not divide 400 MLP columns"):
         dry.run(run, 1, with_arguments("Qwen3MLP", intermediate_size=400))
+
+
+@pytest.mark.slow
+def test_mamba2_whose_config_names_its_heads_as_attention_does(exact):
+    sizes = {"num_heads": 16, "head_dim": 32, "n_groups": 4, "state_size": 16, "chunk_size": 32}
+    exact(saved("mamba2", **sizes), 3)
+
+
+@pytest.mark.slow
+def test_a_hybrids_first_layers_need_not_include_attention(exact):
+    exact(tiny("granitemoehybrid", num_hidden_layers=2, layer_types=["mamba"]), 3)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_tppad.layout import families, model
+from vllm_tppad.layout import families, messages, model
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import Layout
@@ -27,7 +27,7 @@ def heads(*sizes):
 
 def test_a_model_that_is_built_as_decided():
     plan = plan_of(HEADS, MLP)
-    assert list(plan.disagreements(True)) == [] and plan.as_built() == LAYOUT
+    assert list(plan.disagreements()) == [] and plan.as_built() == LAYOUT
 
 
 @pytest.mark.parametrize(
@@ -39,21 +39,24 @@ def test_a_model_that_is_built_as_decided():
             "config led to [384, 384, 256]",
         ),
         ([HEADS, heads(16, 4)], "layer1 has 16 attention heads in 4 KV groups, which the config does not"),
-        ([MLP], "no layer was split by them"),
     ],
 )
 def test_a_disagreement_is_named(built, problem):
-    (found,) = plan_of(*built).disagreements(True)
+    (found,) = plan_of(*built).disagreements()
     assert problem in found
 
 
-def test_a_pipeline_stage_may_lack_attention():
-    assert list(plan_of(MLP).disagreements(False)) == []
+def test_the_line_at_start_gives_no_cost_for_heads_that_no_layer_has():
+    line = messages.plan_summary(plan_of(MLP))
+    assert "heads per rank" not in line and line.endswith(
+        "by the config's 32 attention heads in 8 KV groups."
+    )
+    assert messages.plan_summary(replace(plan_of(MLP), has_every_layer=False)) == messages.summary(LAYOUT)
 
 
 @pytest.mark.parametrize(("width", "added"), [(1024, True), (1000, True), (999, False)])
 def test_an_unquantized_mlp_that_is_uneven_joins_the_layout(width, added):
     projector = model.columns_axis("mlp", Columns(width))
     plan = plan_of(HEADS, MLP, projector)
-    assert list(plan.disagreements(True)) == []
+    assert list(plan.disagreements()) == []
     assert (projector in plan.as_built().uneven()) is added

@@ -173,6 +173,9 @@ RECURRENT = {
     ("linear_attn_config.num_heads",): KDA,
 }
 
+# The same, for model types that have only such layers, under the names that attention has elsewhere.
+RECURRENT_OF = {"mamba2": MAMBA2}
+
 # Arguments that a model type passes to such a module's constructor, and that its config does not state.
 IMPLIED = {"qwen3_next": {"gqa_interleaved_layout": True}}
 

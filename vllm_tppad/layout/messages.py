@@ -8,8 +8,19 @@ from vllm_tppad.layout.columns import TOLERANCE
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import CUSTOM_ALL_REDUCE, Layout
 from vllm_tppad.layout.model import Axis, Kind
+from vllm_tppad.layout.shard_plan import ShardPlan
 
 LARGEST_SUGGESTION = 128
+
+
+def plan_summary(plan: ShardPlan) -> str:
+    """The line at start."""
+    layout, unsplit = plan.as_built(), plan.unsplit_heads()
+    split_axes = tuple(axis for axis in layout.model.axes if axis not in unsplit)
+    layout = replace(layout, model=replace(layout.model, axes=split_axes))
+    sentences = [summary(layout)] if layout.uneven() else []
+    sentences += [f"No layer is split by the config's {axis.name}." for axis in unsplit]
+    return " ".join(sentences)
 
 
 def summary(layout: Layout) -> str:

@@ -83,8 +83,7 @@ def read(
         *_attention(config, attention, formats["attention"]),
         *(
             heads_axis("recurrent", spec, spec.heads(get, quantization.linears))
-            for keys, spec in families.RECURRENT.items()
-            if get(keys)
+            for spec in _recurrent_specs(get)
         ),
         *_widths(get, {**formats, "experts": PLAIN} if own_loader else formats),
         *_tower(vision or {}),
@@ -100,6 +99,12 @@ def attention_spec(get: Lookup) -> HeadModuleSpec:
     if get(("kv_lora_rank",)):
         return families.MLA
     return families.ATTENTION_OF.get(get(("model_type",)), families.ATTENTION)
+
+
+def _recurrent_specs(get: Lookup) -> list[HeadModuleSpec]:
+    if spec := families.RECURRENT_OF.get(get(("model_type",))):
+        return [spec]
+    return [spec for keys, spec in families.RECURRENT.items() if get(keys)]
 
 
 def _attention(

@@ -70,6 +70,7 @@ class ShardPlan:
     rank: int
     partitions: list[Partition] = field(default_factory=list)
     layers: list[LayerShards] = field(default_factory=list)
+    has_every_layer: bool = True  # and not only a pipeline stage's
     _seen: Counter[Hashable] = field(default_factory=Counter)
 
     def rotation_index(self, group: Hashable) -> int:
@@ -99,10 +100,18 @@ class ShardPlan:
         model = self.layout.model
         return replace(self.layout, model=replace(model, axes=(*model.axes, *added)))
 
-    def disagreements(self, has_every_layer: bool) -> Iterator[str]:
-        """Where the model was built otherwise than decided. A pipeline stage may lack a kind of layer."""
-        built = self._built_axes()
-        for axis, name in built.items():
+    def unsplit_heads(self) -> list[Axis]:
+        """Uneven by the config, although the model has no such layer, or keeps it whole on every rank."""
+        built_kinds = {partition.axis.kind for partition in self.partitions}
+        return [
+            axis
+            for axis in self.layout.uneven(HEADS)
+            if self.has_every_layer and axis.kind not in built_kinds
+        ]
+
+    def disagreements(self) -> Iterator[str]:
+        """Where a layer was built otherwise than decided."""
+        for axis, name in self._built_axes().items():
             if self._is_decided(axis):
                 continue
             described = self._described(axis.kind, axis.split)
@@ -114,10 +123,6 @@ class ShardPlan:
             elif axis.kind in HEADS and not axis.split.even(self.layout.tp):
                 # vLLM has already sized its buffers and the KV cache's blocks by the heads that were decided.
                 yield f"{name} has {axis.name}, which the config does not describe"
-        for kind in HEADS:
-            decided = self.layout.uneven([kind])
-            if has_every_layer and decided and not any(axis.kind == kind for axis in built):
-                yield f"the config describes {decided[0].name}, and no layer was split by them"
 
     def _built_axes(self) -> dict[Axis, str]:
         """Each with the first module that has it."""

@@ -90,7 +90,7 @@ def _to_fp8(
 
 @patches.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
 def _keep_fp8_experts(
-    original: Callable[..., Any], method: Any, layer: Any, *tensors: Any, **input_scales: Any
+    original: Callable[..., Any], method: Any, layer: torch.nn.Module, *tensors: Any, **input_scales: Any
 ) -> None:
     from vllm.model_executor.utils import replace_parameter
 
@@ -110,7 +110,7 @@ def _linear(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if method is None or isinstance(method, UnquantizedLinearMethod):
         return method
 
-    def prepare(layer: Any) -> None:
+    def prepare(layer: torch.nn.Module) -> None:
         layer.dequantized = linear_weight(layer).to(layer.params_dtype)
         method.use_marlin = True  # "packed for a kernel": MLA then reads its up-projection through `apply`
 
@@ -127,7 +127,7 @@ def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return method
     plain = UnquantizedFusedMoEMethod(method.moe)
 
-    def prepare(layer: Any) -> None:
+    def prepare(layer: torch.nn.Module) -> None:
         twin = copy.copy(layer)
         weights = dict(zip(("w13_weight", "w2_weight"), expert_weights(layer), strict=True))
         weights |= {name: getattr(layer, name) for name in ("w13_bias", "w2_bias") if method.moe.has_bias}
@@ -143,12 +143,12 @@ def _experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _after_loading(method, prepare)
 
 
-def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
+def _after_loading(method: Any, prepare: Callable[[torch.nn.Module], None]) -> Any:
     from vllm.model_executor.layers.quantization.online.requantization import OnlineRequantizationMixin
 
     quantize_weights = method.process_weights_after_loading
 
-    def process(layer: Any) -> None:
+    def process(layer: torch.nn.Module) -> None:
         if isinstance(method, OnlineRequantizationMixin):
             quantize_weights(layer)
         prepare(layer)
@@ -157,7 +157,7 @@ def _after_loading(method: Any, prepare: Callable[[Any], None]) -> Any:
     return method
 
 
-def linear_weight(layer: Any) -> torch.Tensor:
+def linear_weight(layer: torch.nn.Module) -> torch.Tensor:
     """This rank's shard of a quantized linear layer, in float32."""
     parts = {name: parameter.data for name, parameter in layer.named_parameters(recurse=False)}
     if "weight" in parts and parts["weight"].stride(1) > 1:  # quantizing at load time leaves it transposed
@@ -166,7 +166,7 @@ def linear_weight(layer: Any) -> torch.Tensor:
     return dequantize(parts, layer.output_partition_sizes, columns, getattr(layer, "weight_block_size", None))
 
 
-def expert_weights(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def expert_weights(layer: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's shards of quantized routed experts, gate and up then down, in float32."""
     moe = layer.moe_config
     hidden, width = moe.hidden_dim, moe.intermediate_size_per_partition

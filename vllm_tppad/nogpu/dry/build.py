@@ -136,7 +136,7 @@ def describe(worker: "Worker") -> Rank:
         kernels={kind: sorted(names) for kind, names in kernels.items()},
         kv_heads={name: getattr(layer.spec, "num_kv_heads", 0) for name, layer in layers.items()},
         pickled=cloudpickle.dumps(answers),
-        layouts=tuple(messages.summary(plan.as_built()) for plan in records.plans),
+        layouts=tuple(messages.plan_summary(plan) for plan in records.plans),
         corrections=tuple(corrections.noted),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_tppad.nogpu.dry.build import Rank
 from vllm_tppad.nogpu.dry.platform import GPU
@@ -47,7 +48,7 @@ class Replay(Executor):
             for rank in self.ranks
         ]
 
-    def initialize_from_config(self, kv_cache_configs: list[Any]) -> None:
+    def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
         stages = kv_cache_configs[0].pipeline_stages
         self.allocated = kv_cache_configs[0].num_blocks * max(stage.bytes_per_block for stage in stages)
 

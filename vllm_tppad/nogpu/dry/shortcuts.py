@@ -1,7 +1,6 @@
 """Skip work that changes no parameter and no cache. It is over half of a dry build's time."""
 
 import sys
-from typing import Any
 from unittest import mock
 
 from vllm.model_executor.models.transformers.base import Base
@@ -26,7 +25,7 @@ def take() -> None:
     cached_property = vars(Base)["_pre_trained_model_classes"]
     find_classes = cached_property.func
 
-    def from_one_layer(self: Any) -> Any:
+    def from_one_layer(self: Base) -> object:
         """The Transformers backend builds the model an extra time, to learn its classes."""
         with override_attrs(self.text_config, {"num_hidden_layers": 1}):
             return find_classes(self)

@@ -43,7 +43,7 @@ def _kv_heads(layer: object) -> list[Span] | None:
 def check_against_config(plan: ShardPlan, vllm_config: VllmConfig) -> None:
     """Whatever was decided from the config must also hold for the layers that it does not describe."""
     built, decided = plan.as_built(), plan.layout
-    problems = list(plan.disagreements(vllm_config.parallel_config.pipeline_parallel_size == 1))
+    problems = list(plan.disagreements())
     if problems:
         raise LayoutMismatch(
             f"vllm-tppad: The model was not built as its config describes: {'; '.join(problems)}. "

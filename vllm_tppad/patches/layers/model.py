@@ -51,7 +51,7 @@ def wrap_constructors(
 
 def construct_model(original: Callable[..., None], self: nn.Module, *args: object, **kwargs: object) -> None:
     from vllm.config import get_current_vllm_config
-    from vllm.distributed import get_tensor_model_parallel_rank
+    from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 
     model_config = _model_config.get()
     layout = layout_of(model_config)
@@ -60,7 +60,7 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
 
     unsupported.check_class(layout, type(self))
     needs_like_layers = hasattr(type(self), families.PROJECTS_ALL_LAYERS) and not model_config.use_mla
-    plan = ShardPlan(layout, get_tensor_model_parallel_rank())
+    plan = ShardPlan(layout, get_tensor_model_parallel_rank(), has_every_layer=get_pp_group().world_size == 1)
     context = BuildContext(plan, rotate_heads=not needs_like_layers)
     token = building.set(context)
     try:
@@ -97,7 +97,7 @@ def _log_summary(plan: ShardPlan, vllm_config: VllmConfig, is_draft: bool) -> No
 
     first_replica = vllm_config.parallel_config.data_parallel_rank == 0
     if plan.rank == 0 and first_replica and (is_draft or get_pp_group().is_first_rank):
-        logger.info("vllm-tppad: %s", messages.summary(plan.as_built()))
+        logger.info("vllm-tppad: %s", messages.plan_summary(plan))
 
 
 class _DivisibleByAnything(int):

@@ -4,11 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_tppad.layout import families
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.models import ModelSource, link
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
@@ -80,7 +83,7 @@ def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
 class SkipLaterLayers:
     """A vLLM worker extension: the loader passes over the tensors of layers that the config no longer has."""
 
-    model_config: Any
+    model_config: "ModelConfig"
 
     def init_worker_extension(self) -> None:
         from vllm.model_executor.model_loader import DefaultModelLoader

@@ -8,11 +8,15 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_tppad.nogpu import engine
 from vllm_tppad.patches import corrections
 from vllm_tppad.tools.verify.footprint import Footprint
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from vllm.v1.worker.gpu_worker import Worker
 
 FLOAT32_TOLERANCE = 1e-4
 NOISE_MULTIPLE = 2
@@ -70,7 +74,7 @@ def _corrections(worker: object) -> list[str]:
     return corrections.noted
 
 
-def _rounds_coarsely(worker: Any) -> bool:
+def _rounds_coarsely(worker: "Worker") -> bool:
     """Whether anything is rounded to 16 bits or fewer on the way: activations, or the KV cache."""
     import torch
     from vllm.platforms import current_platform
@@ -85,19 +89,18 @@ def _rounds_coarsely(worker: Any) -> bool:
     )
 
 
-def _disturb_rounding(model: Any) -> None:
+def _disturb_rounding(model: "nn.Module") -> None:
     """Move each sum that ranks share by up to one unit in its last place, alike on every rank."""
     import torch
     from vllm.model_executor.layers.linear import RowParallelLinear
 
     random = torch.Generator().manual_seed(0)
 
-    def disturb(layer: object, inputs: object, output: Any) -> None:
+    def disturb(layer: object, inputs: object, output: "Tensor | tuple[Tensor, Tensor | None]") -> None:
         total = output[0] if isinstance(output, tuple) else output
         error = torch.empty(total.shape, device="cpu").uniform_(-1, 1, generator=random)
-        dtype = (
-            torch.bfloat16 if total.dtype == torch.float32 else total.dtype
-        )  # it has to move 8-bit numbers
+        # In float32 the error has to be large enough to move 8-bit numbers.
+        dtype = torch.bfloat16 if total.dtype == torch.float32 else total.dtype
         total.copy_(total * (1 + error.to(total.device) * torch.finfo(dtype).eps))
 
     for layer in model.modules():
