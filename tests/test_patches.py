@@ -72,6 +72,24 @@ def test_the_tables_name_classes_that_exist():
     } <= classes
 
 
+class Base:
+    def greet(self):
+        return "base"
+
+
+class Derived(Base):
+    pass
+
+
+def test_a_patch_on_an_inherited_method_sees_a_later_patch_on_its_base():
+    patches = Patches()
+    patches.wrap(f"{__name__}:Derived.greet")(lambda original, self: f"outer {original(self)}")
+    patches.wrap(f"{__name__}:Base.greet")(lambda original, self: f"inner {original(self)}")
+    patches.install()
+    patches.install()
+    assert Derived().greet() == "outer inner base"
+
+
 def rename_an_argument():
     from vllm.v1.worker.gpu_worker import Worker
 

@@ -51,6 +51,8 @@ class Patch:
             return
         if isinstance(target, staticmethod | classmethod):
             setattr(owner, name, type(target)(_wrap(target.__func__, self.wrapper)))
+        elif isinstance(owner, type) and name not in vars(owner):
+            setattr(owner, name, _wrap(_inherited(owner, name), self.wrapper))
         else:
             setattr(owner, name, _wrap(target, self.wrapper))
         self.installed = True
@@ -117,6 +119,16 @@ def bind_arguments(function: Function, *args: object, **kwargs: object) -> inspe
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     return call
+
+
+def _inherited(owner: type, name: str) -> Function:
+    """A base class's method, looked up at each call, since the base may be patched later."""
+
+    @functools.wraps(getattr(owner, name))
+    def call_base(self: object, *args: object, **kwargs: object) -> object:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    return call_base
 
 
 def _wrap(original: Function, wrapper: Function) -> Function:

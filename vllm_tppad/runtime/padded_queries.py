@@ -39,3 +39,11 @@ def rotate(
     heads = self.padded_heads
     with override_attrs(self, {"padded_heads": padded_heads}):
         return original(self, *args, **kwargs)[:, :heads]
+
+
+def whole_tiles_of_heads(original: Callable[[int], int], num_heads: int) -> int:
+    """vLLM pads queries to this count, and assumes that TRT-LLM's tiles of 16 divide any from 17 to 31.
+
+    Remove when it pads those to 32 itself.
+    """
+    return 32 if 16 < num_heads < 32 else original(num_heads)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.patches.config.metadata import layouts_of
 from vllm_tppad.patching import Patches
+from vllm_tppad.runtime.padded_queries import whole_tiles_of_heads
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -68,10 +69,4 @@ def pass_over_fa4(
     return original(cls, *args, **kwargs)
 
 
-@patches.wrap(f"{MLA}.flashinfer_mla_sparse:trtllm_gen_query_heads", "num_heads")
-def whole_tiles_of_heads(original: Callable[[int], int], num_heads: int) -> int:
-    """vLLM pads queries to this count, and assumes that TRT-LLM's tiles of 16 divide any from 17 to 31.
-
-    Remove when it pads those to 32 itself.
-    """
-    return 32 if 16 < num_heads < 32 else original(num_heads)
+patches.wrap(f"{MLA}.flashinfer_mla_sparse:trtllm_gen_query_heads", "num_heads")(whole_tiles_of_heads)
