@@ -85,16 +85,15 @@ def test_an_unknown_parameter(cpu):
 
 
 def test_an_adapter_of_experts_that_ranks_hold_unequally(dry):
-    def set_adapter(value):
+    def set_adapter(model, value):
         from types import SimpleNamespace
 
         import torch
         from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
-        from vllm.plugins import load_general_plugins
 
-        load_general_plugins()
+        build.configure(model)
         layer = SimpleNamespace(moe_config=SimpleNamespace(num_experts=8, ep_size=3))
         FusedMoEWithLoRA.set_lora(layer, 0, [torch.ones(1)] * 3, [torch.full([1], value)] * 3)
 
     with pytest.raises(Refused, match="3 expert-parallel ranks do not divide 8 experts"):
-        dry.run(set_adapter, 1, 1.0)
+        dry.run(set_adapter, 1, tiny("llama"), 1.0)

@@ -51,6 +51,7 @@ def test_the_log_has_the_summary_and_at_debug_level_each_layer(dry):
     (log,) = dry.run(run, 1, tiny("qwen3", num_key_value_heads=8, head_dim=32))
     (summary,) = [text for level, text in log if level == "INFO"]
     assert "TP 3 does not divide" in summary
+    assert any("vllm.config.vllm:VllmConfig.__post_init__" in text for _, text in log)
     assert ("DEBUG", "Rank 0 holds model.layers.0.self_attn.o_proj: input_dim [0:96] of 256") in log
 
 

@@ -17,6 +17,7 @@ from vllm_tppad.patching.log import logger
 Function = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Function)
 
+installed_patches: list["Patch"] = []
 _wrapped_methods: set[tuple[type, str, Function]] = set()
 
 
@@ -56,6 +57,7 @@ class Patch:
         else:
             setattr(owner, name, _wrap(target, self.wrapper))
         self.installed = True
+        installed_patches.append(self)
         logger.debug("Patched %s with %s.%s", self, self.wrapper.__module__, self.wrapper.__name__)
 
     def _missing(self, how: str) -> PatchTargetMissing:

@@ -2,16 +2,15 @@
 
 from vllm_tppad.patches.expert_parallel import backend
 from vllm_tppad.patching import versions
-from vllm_tppad.plugin import features, hooks
+from vllm_tppad.plugin import hooks
 
 
 def register() -> None:
-    """The patches for uneven layouts follow only once a model turns out to need one."""
+    """The hooks install the other patches, once this process has a config."""
     backend.declare_variable()
     if versions.may_patch():
         hooks.patches.install_on_import()
-        for feature in features.with_any_layout():
-            feature.patches.install_on_import()
+        backend.patches.install_on_import()  # it runs before there is a config
     else:
         from vllm_tppad.plugin import untested
 

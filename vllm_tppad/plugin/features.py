@@ -1,6 +1,6 @@
 """Every patch, in the order in which they are installed, under the feature that needs it.
 
-The imports are inside the functions, so that registering pays only for the first list.
+The imports are inside the functions, so that registering pays for none of them.
 """
 
 from __future__ import annotations

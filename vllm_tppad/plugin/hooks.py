@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from vllm_tppad.patches import corrections, records
 from vllm_tppad.patches.config.metadata import layouts_of
 from vllm_tppad.patching import Patches, logger, versions
+from vllm_tppad.patching.patch import installed_patches
 from vllm_tppad.plugin import features
 
 if TYPE_CHECKING:
@@ -19,6 +20,13 @@ VERIFY_MODEL = "vllm.config.model:ModelConfig.verify_with_parallel_config"
 VERIFY_ENGINE = "vllm.config.vllm:VllmConfig.__post_init__"
 
 patches = Patches()
+
+
+@functools.cache
+def install_corrections() -> None:
+    """This process has made a config, or has been sent one."""
+    for feature in features.with_any_layout():
+        feature.patches.install_on_import()
 
 
 @functools.cache
@@ -49,6 +57,7 @@ def adjust_options(original: Callable[..., None], self: VllmConfig) -> None:
     """vLLM assumes that every option works on every model's shards. Remove when `decide_layout` goes."""
     from vllm_tppad.patches.config import decide
 
+    install_corrections()
     with decide.deciding_for(self):
         decide.decide_for_draft(self, install_layout_patches)
         original(self)
@@ -57,11 +66,14 @@ def adjust_options(original: Callable[..., None], self: VllmConfig) -> None:
 
 @patches.wrap("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
 def require_patches(original: Callable[..., None], self: WorkerWrapperBase) -> None:
-    """A worker has its device here, and has built nothing. Remove when no other patch is left."""
+    """After this a worker has its device, and has built nothing. Remove when no other patch is left."""
+    install_corrections()
     original(self)
     for feature in features.needed_by(self.vllm_config):
         logger.debug("Requiring the patches for %s", feature.name)
         feature.patches.install()
+    # Some were installed before this process had set up its log.
+    logger.debug("Patched so far: %s", ", ".join(map(str, installed_patches)))
 
 
 @patches.wrap("vllm.config.vllm:VllmConfig.compile_factors")

@@ -11,7 +11,6 @@ from vllm import envs
 
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.corrections import note
-from vllm_tppad.patches.expert_parallel import limits
 from vllm_tppad.patches.expert_parallel.ranks import all2all_in_use
 from vllm_tppad.patching import Patches, logger
 
@@ -72,6 +71,8 @@ def create_engine_config(
 
     The choice goes into the config, which every worker is sent. Remove when vLLM checks DeepEP's limits.
     """
+    from vllm_tppad.patches.expert_parallel import limits
+
     typed = os.environ.get(VARIABLE, "").strip()
     if reason := why_unused(self):  # so not even a wrong value matters
         if typed not in ("", "auto", self.all2all_backend):
