@@ -60,3 +60,11 @@ def test_an_unquantized_mlp_that_is_uneven_joins_the_layout(width, added):
     plan = plan_of(HEADS, MLP, projector)
     assert list(plan.disagreements()) == []
     assert (projector in plan.as_built().uneven()) is added
+
+
+def test_a_tower_that_is_built_in_quantized_units_replaces_the_configs_guess():
+    vision = {"model_type": "siglip", "num_heads": 16, "hidden_size": 1152}
+    layout = Layout(model.read(CONFIG, [(32, 8, 128)], FP8, vision), 3)
+    built = model.heads_axis("vision", families.ATTENTION, Heads(16, 16, 2, 2))
+    plan = ShardPlan(layout, 0, [Partition("visual.attn", built, 0)])
+    assert list(plan.disagreements()) == [] and plan.as_built().uneven(["vision"]) == [built]

@@ -20,7 +20,7 @@ def plan_summary(plan: ShardPlan) -> str:
     layout = replace(layout, model=replace(layout.model, axes=split_axes))
     sentences = [summary(layout)] if layout.uneven() else []
     sentences += [f"No layer is split by the config's {axis.name}." for axis in unsplit]
-    return " ".join(sentences)
+    return " ".join(sentences) or f"{layout} divides every layer as it was built."
 
 
 def summary(layout: Layout) -> str:

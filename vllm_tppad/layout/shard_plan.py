@@ -9,7 +9,7 @@ from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.kv_slots import RankCache
 from vllm_tppad.layout.layout import Layout, checksum
-from vllm_tppad.layout.model import HEADS, Axis, Kind
+from vllm_tppad.layout.model import HEADS, Axis
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.spans import Span
 
@@ -90,15 +90,20 @@ class ShardPlan:
 
     def as_built(self) -> Layout:
         """The layout, with the uneven axes that the config does not describe, such as a projector's."""
-        added = []
-        for axis in self._built_axes():
-            if not self._is_decided(axis):
-                if axis.kind == "shared" and self.layout.ranks("shared") == 1:  # this class splits it anyway
-                    axis = replace(axis, kind="mlp")
-                if not axis.split.even(self.layout.ranks(axis.kind)):
-                    added.append(axis)
-        model = self.layout.model
-        return replace(self.layout, model=replace(model, axes=(*model.axes, *added)))
+        built = list(self._built_axes())
+        confirmed = [axis for each in built if self._is_decided(each) for axis in self._described(each)]
+        axes = list(self.layout.model.axes)
+        for axis in built:
+            if self._is_decided(axis):
+                continue
+            for superseded in self._described(axis):
+                if superseded in axes and superseded not in confirmed:
+                    axes.remove(superseded)
+            if axis.kind == "shared" and self.layout.ranks("shared") == 1:  # this class splits it anyway
+                axis = replace(axis, kind="mlp")
+            if not axis.split.even(self.layout.ranks(axis.kind)):
+                axes.append(axis)
+        return replace(self.layout, model=replace(self.layout.model, axes=tuple(axes)))
 
     def unsplit_heads(self) -> list[Axis]:
         """Uneven by the config, although the model has no such layer, or keeps it whole on every rank."""
@@ -114,8 +119,8 @@ class ShardPlan:
         for axis, name in self._built_axes().items():
             if self._is_decided(axis):
                 continue
-            described = self._described(axis.kind, axis.split)
-            if described and not self._is_left_unquantized(axis):
+            described = self._described(axis)
+            if described and not self._format_may_differ(axis):
                 yield (
                     f"{name} gives ranks {self._widths(axis)} of its {axis.name}, "
                     f"and the config led to {self._widths(described[0])}"
@@ -131,15 +136,15 @@ class ShardPlan:
             names.setdefault(partition.axis, partition.name)
         return names
 
-    def _described(self, kind: Kind, split: Heads | Columns) -> list[Axis]:
-        """The decided axes of this kind and size."""
-        if self.layout.ranks(kind) == 1:
+    def _described(self, built: Axis) -> list[Axis]:
+        """The decided axes of the same kind and size."""
+        if self.layout.ranks(built.kind) == 1:
             return []
-        axes = self.layout.model.axes
-        return [axis for axis in axes if axis.kind == kind and axis.split.counts == split.counts]
+        of_kind = (axis for axis in self.layout.model.axes if axis.kind == built.kind)
+        return [axis for axis in of_kind if axis.split.counts == built.split.counts]
 
     def _is_decided(self, built: Axis) -> bool:
-        described = self._described(built.kind, built.split)
+        described = self._described(built)
         return any(self._shares(axis) == self._shares(built) for axis in described)
 
     def _shares(self, axis: Axis) -> list[HeadSpans] | list[int]:
@@ -151,6 +156,6 @@ class ShardPlan:
         return self.layout.widths(axis, 0)
 
     @staticmethod
-    def _is_left_unquantized(axis: Axis) -> bool:
-        """A class may build an MLP with no quantization, and the config need not say so."""
-        return isinstance(axis.split, Columns) and axis.split.format == PLAIN
+    def _format_may_differ(axis: Axis) -> bool:
+        """A config need not say whether a tower is quantized, or that a class builds an MLP unquantized."""
+        return axis.kind == "vision" or (isinstance(axis.split, Columns) and axis.split.format == PLAIN)

@@ -24,9 +24,10 @@ def check_layers(context: BuildContext, model: nn.Module, vllm_config: VllmConfi
     if context.unpaired:
         first = next(iter(context.unpaired.values()))
         raise context.refusal(f"No projection sums the pieces of {first.prefix}")
-    layout = context.plan.as_built()
+    layouts = context.layout, context.plan.as_built()
     for cls in dict.fromkeys(type(module) for module in model.modules()):
-        unsupported.check_class(layout, cls)
+        for layout in layouts:
+            unsupported.check_class(layout, cls)
     layers_by_name = vllm_config.compilation_config.static_forward_context
     for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase) and layer.kv_sharing_target_layer_name in layers_by_name:
