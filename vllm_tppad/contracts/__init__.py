@@ -1,0 +1,20 @@
+"""What each compiled kernel demands of a launch: head counts, tiles and alignment.
+
+A kernel is named "namespace::name" if it is a torch op, and "module:qualname" if it is a library's function.
+The table holds only demands that a kernel's source makes, and that a rank's heads or width could break.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_tppad.contracts import attention, experts, linear
+from vllm_tppad.contracts.contract import Contract
+
+TABLE: dict[str, Contract] = {
+    contract.kernel: contract for contract in (*attention.CONTRACTS, *linear.CONTRACTS, *experts.CONTRACTS)
+}
+
+
+def broken(kernel: str, arguments: Mapping[str, Any], capability: tuple[int, int]) -> str | None:
+    """A sentence on the first demand that this launch breaks, or None. Only shapes and strides are read."""
+    return TABLE[kernel].broken(arguments, capability) if kernel in TABLE else None
