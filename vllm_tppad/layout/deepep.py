@@ -8,19 +8,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from vllm_tppad.contracts.experts import LOW_LATENCY_HIDDEN_SIZES, LOW_LATENCY_TOP_K
+
 LOW_LATENCY = "deepep_low_latency"
 HIGH_THROUGHPUT = "deepep_high_throughput"
 V2 = "deepep_v2"
 BACKENDS = (LOW_LATENCY, HIGH_THROUGHPUT, V2)
 
 NODE_RANKS = 8
-MAX_TOP_K = {LOW_LATENCY: 11, HIGH_THROUGHPUT: 32}
+MAX_TOP_K = {LOW_LATENCY: LOW_LATENCY_TOP_K, HIGH_THROUGHPUT: 32}
 MAX_NVLINK_MIB = 2047  # with RDMA in use, the NVLink buffer's size in bytes is an int32
 
 HIGH_THROUGHPUT_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 MAX_EXPERTS_PER_RANK_IN_NODE = 128
 
-HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+HIDDEN_SIZES = LOW_LATENCY_HIDDEN_SIZES
 MAX_RDMA_BYTES = 16 * (2**31 - 1) - 1  # indexed in 16-byte words, by an int32
 DEFAULT_QUEUE_DEPTH, MAX_QUEUE_DEPTH = 1024, 32768
 ROW_TILE = 128

@@ -5,12 +5,12 @@ Serving, the start-up line, `plan` and `check` all get an expert's format from h
 
 from dataclasses import dataclass, replace
 
+from vllm_tppad.contracts.attention import SPARSE_HEAD_COUNTS
+from vllm_tppad.contracts.experts import NVFP4_COLUMNS
 from vllm_tppad.layout.quantization import PLAIN_EXPERTS_SM100, TRITON_FP8, Format, Quantization
 
 _FP8_CAPABILITY = (8, 9)  # below it, FP8 experts run on Marlin
-_NVFP4_COLUMNS = 64  # scales are swizzled in tiles of 128 rows, which gate and up must fill together
 _SWIZZLING_BACKENDS = ("cutlass", "flashinfer_cutlass")
-_SPARSE_HEAD_COUNTS = (8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Kernels:
         if quantization.nvfp4_activations and gated and major >= 10:
             # On a B200 vLLM prefers TRT-LLM's kernel, which pads for itself.
             swizzled = self.moe_backend in _SWIZZLING_BACKENDS or (self.moe_backend == "auto" and major > 10)
-            return replace(format, least=_NVFP4_COLUMNS, multiple=_NVFP4_COLUMNS if swizzled else 1)
+            return replace(format, least=NVFP4_COLUMNS, multiple=NVFP4_COLUMNS if swizzled else 1)
         return format
 
     def _fp8(self, format: Format) -> Format:
@@ -55,4 +55,4 @@ class Kernels:
 
 def sparse_heads(heads: int) -> int:
     """The head count to pad to for the sparse-attention kernels that are compiled for a few counts only."""
-    return next((count for count in _SPARSE_HEAD_COUNTS if count >= heads), heads)
+    return next((count for count in SPARSE_HEAD_COUNTS if count >= heads), heads)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_tppad.contracts.experts import TRTLLM_COLUMNS
+
 SMALLEST_REFINED_BLOCK = 32  # vLLM repeats an expert's scales over smaller blocks, down to this
 TRITON_FP8 = "Triton FP8"
 
@@ -32,7 +34,7 @@ class Format:
 
 PLAIN = Format()
 PLAIN_EXPERTS = Format(least=32)  # the MoE kernels pad each rank's width to this
-PLAIN_EXPERTS_SM100 = Format(tile=128)  # and to this on a B200
+PLAIN_EXPERTS_SM100 = Format(tile=TRTLLM_COLUMNS)  # and to this on a B200
 _INT4 = Format(8, 8, 128, refined_by="Triton WNA16")
 _FP8, _NVFP4, _MXFP4, _MXFP8 = Format(1, 1, 128), Format(1, 16, 128), Format(1, 32, 128), Format(1, 32, 256)
 

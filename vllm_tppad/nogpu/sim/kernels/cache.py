@@ -38,7 +38,6 @@ def write_keys_and_values(
     check(key_cache.shape[2:] == (heads, width), "a cache with the keys' heads")
     check(key_cache.stride(0) == value_cache.stride(0), "keys and values in pages of one stride")
     check(key.stride(2) == 1 and (heads == 1 or key.stride(1) == width), "a token's keys in one row")
-    check(k_scale.shape == v_scale.shape and k_scale.numel() in (1, heads), "one scale, or one for each head")
     _write(key_cache, slot_mapping, key, kv_cache_dtype, k_scale.view(-1, 1))
     _write(value_cache, slot_mapping, value, kv_cache_dtype, v_scale.view(-1, 1))
 

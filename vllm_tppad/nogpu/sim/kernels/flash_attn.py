@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_tppad.contracts.attention import WHOLE_GROUPS
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
 from vllm_tppad.nogpu.stand_ins.attention import KeysAndValues, Scoring, attend_batch, packed, paged
 
@@ -30,7 +31,6 @@ def fa2(
 ) -> list[Tensor]:
     check(q.dtype == k.dtype and q.itemsize > 1, "queries and keys of one dtype, which is not FP8")
     check(k.shape == v.shape, "keys and values of one shape")
-    check(block_table is None or k.size(1) % 16 == 0, "pages of a multiple of 16 tokens")
     check_shape("alibi_slopes", alibi_slopes, q.size(1))
     out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
     scoring = Scoring(
@@ -46,7 +46,6 @@ def fa2(
 )
 def fa3_schedule(batch_size: int, num_heads: int, num_heads_k: int) -> Tensor:
     """The real kernel follows a schedule for other heads without a word, so this one records them."""
-    check(num_heads % num_heads_k == 0, "a whole number of query heads for each KV head")
     return torch.tensor([batch_size, num_heads, num_heads_k], dtype=torch.int32)
 
 
@@ -85,8 +84,6 @@ def fa3(
             planned == launched, f"a schedule for the requests, heads and KV heads {launched}, not {planned}"
         )
     check(q.dtype == k.dtype, "queries and keys of one dtype")
-    check_shape("s_aux", s_aux, heads)
-    check(s_aux is None or heads <= 64, "at most 64 heads with sinks")
     check_shape("q_v", q_v, len(q), heads, v.size(-1))
     out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table)
     if q.itemsize == 1:
@@ -125,8 +122,10 @@ def fa4(
     for name in others.keys() - {*_SCHEDULING.split(), "return_lse", "fp8_kv_dequant"}:
         if others[name] is not None:
             raise NotImplementedError(f"The simulated GPU's FlashAttention 4 does not take {name}.")
+    check(WHOLE_GROUPS.holds(q.size(1), k.size(-2)), WHOLE_GROUPS.text)
+    check(q.size(2) <= 512 and q.size(2) * min(q.itemsize, 2) % 16 == 0, "aligned heads of up to 512")
     check_shape("learnable_sink", learnable_sink, q.size(1))
-    out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, widest=512)
+    out, requests = _prepare(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table)
     if k.itemsize == 1:
         requests = _descaled(requests, q_descale, k_descale, v_descale)
     left, right = (-1 if side is None else side for side in (window_size_left, window_size_right))
@@ -152,16 +151,11 @@ def _prepare(
     key_starts: Tensor | None,
     lengths: Tensor | None,
     page_table: Tensor | None,
-    widest: int = 256,
 ) -> tuple[Tensor, list[KeysAndValues]]:
     """The checks that all versions make. Returns the output's buffer, and what each request reads."""
     (tokens, heads, width), batch = q.shape, len(query_starts) - 1
     check(k.dtype == v.dtype, "keys and values of one dtype")
-    check(heads % k.size(-2) == 0, "a whole number of query heads for each KV head")
-    check(
-        k.size(-1) == width <= widest and width * min(q.itemsize, 2) % 16 == 0,
-        f"aligned heads of up to {widest}",
-    )
+    check(k.size(-1) == width, "queries and keys of one head size")
     check(k.shape[:-1] == v.shape[:-1], "as many values as keys")
     check(query_starts.dtype == torch.int32, "offsets in int32")
     check_shape("seqused_k", lengths, batch)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_tppad.contracts.attention import WHOLE_GROUPS
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape
 from vllm_tppad.nogpu.stand_ins.attention import KeysAndValues, Scoring, attend_batch, packed, paged
 
@@ -51,7 +52,7 @@ class Wrapper:
         logits_soft_cap: float | None,
         **given: Any,
     ) -> None:
-        check(num_qo_heads % num_kv_heads == 0, "a whole number of query heads for each KV head")
+        check(WHOLE_GROUPS.holds(num_qo_heads, num_kv_heads), WHOLE_GROUPS.text)
         self.starts, self.heads = qo_indptr.clone(), (num_qo_heads, num_kv_heads)
         # vLLM reads these back.
         self._causal, self._sm_scale = causal, sm_scale
@@ -147,7 +148,7 @@ def prefill_without_plan(
 ) -> Any:
     """TRT-LLM's kernels, and XQA."""
     keys, values = _pages(kv_cache, kv_layout)
-    check(query.size(1) % keys.size(2) == 0, "a whole number of query heads for each KV head")
+    check(WHOLE_GROUPS.holds(query.size(1), keys.size(2)), WHOLE_GROUPS.text)
     scoring = Scoring(bmm1_scale, window_left, 0 if causal else -1, sinks=sinks)
     base_2 = _attend(
         out, query, cum_seq_lens_q, paged(keys, values, block_tables, seq_lens), scoring, bmm2_scale

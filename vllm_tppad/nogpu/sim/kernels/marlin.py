@@ -8,12 +8,11 @@ from torch import Tensor
 from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
 from vllm.scalar_type import ScalarType, scalar_types
 
+from vllm_tppad.contracts.linear import MARLIN_TILE
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
 from vllm_tppad.nogpu.sim.kernels.routing import pairs_by_expert
 from vllm_tppad.nogpu.stand_ins.packing import fp4_values, unpack
 
-_TILE = 16
-_THREAD_TILES = ((128, 64), (64, 128))  # the smallest, as rows x columns
 _TUNING = "workspace use_atomic_add use_fp32_reduce thread_k thread_n blocks_per_sm"
 _GROUPED_ORDER, _SINGLE_ORDER = marlin_utils.get_scale_perms()
 _ZERO_POINT_ORDER = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
@@ -34,7 +33,6 @@ def repack_awq(b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int) -> T
 
 def _repack(fields: Tensor, bits: int) -> Tensor:
     k, n = fields.shape
-    check(k % _TILE == 0 and n % 64 == 0, f"tiles of 16 x 64, which {k} x {n} does not fill")
     return marlin_utils_test.marlin_weights(fields, k, n, bits, marlin_utils_test.get_weight_perm(bits))
 
 
@@ -53,7 +51,6 @@ def linear(
     size_k: int,
 ) -> Tensor:
     check_shape("a", a, size_m, size_k)
-    check(a.stride(1) == 1 and a.stride(0) % 8 == 0, "rows of a in multiples of 8")
     out = a.new_empty(size_m, size_n) if c_or_none is None else c_or_none
     parts = b_q_weight, b_scales, global_scale, b_zeros_or_none, b_bias_or_none
     return out.copy_(_product(a, ScalarType.from_id(b_type_id), size_n, *parts))
@@ -106,17 +103,15 @@ def _product(
     bias: Tensor | None,
 ) -> Tensor:
     k, bits, groups = a.size(1), kind.size_bits, len(scales)
-    check(any(k % rows == n % columns == 0 for rows, columns in _THREAD_TILES), f"whole tiles, not {k} x {n}")
-    check_shape("b_q_weight", weight, k // _TILE, n * _TILE * bits // 32)
-    check_shape("b_scales", scales, groups, n)
+    check_shape("b_q_weight", weight, k // MARLIN_TILE, n * MARLIN_TILE * bits // 32)
     check(weight.is_contiguous() and scales.is_contiguous(), "contiguous weights and scales")
-    check(groups == 1 or (k % groups == 0 and k // groups in (16, 32, 64, 128)), "groups of 16 to 128")
     check(
         _given(zeros) == (kind in (scalar_types.uint4, scalar_types.uint8)), "zero points for uint4 and uint8"
     )
 
     tiles = _restore(unpack(weight, bits), marlin_utils_test.get_weight_perm(bits))
-    fields = tiles.view(k // _TILE, n // _TILE, _TILE, _TILE).transpose(1, 2).reshape(groups, -1, n)
+    tiles = tiles.view(k // MARLIN_TILE, n // MARLIN_TILE, MARLIN_TILE, MARLIN_TILE)
+    fields = tiles.transpose(1, 2).reshape(groups, -1, n)
     if kind == scalar_types.float4_e2m1f:
         values = fp4_values(fields)
     elif kind == scalar_types.float8_e4m3fn:

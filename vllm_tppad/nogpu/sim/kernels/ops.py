@@ -8,6 +8,8 @@ import torch
 import vllm._custom_ops
 import vllm.vllm_flash_attn  # noqa: F401  # these two define the ops
 
+from vllm_tppad import contracts
+
 Body = TypeVar("Body", bound=Callable[..., Any])
 
 
@@ -29,6 +31,8 @@ def op(name: str, tuning: str = "") -> Callable[[Body], Body]:
             for argument in unsupported:
                 if isinstance(given[argument], torch.Tensor) or given[argument]:
                     raise NotImplementedError(f"The simulated GPU's {name} does not take {argument}.")
+            if name in contracts.TABLE:
+                _check_contract(name, given)
             return body(*(given[argument] for argument in taken))
 
         torch.library.impl(name, "CPU", call)
@@ -37,8 +41,15 @@ def op(name: str, tuning: str = "") -> Callable[[Body], Body]:
     return register
 
 
+def _check_contract(kernel: str, arguments: dict[str, Any]) -> None:
+    """As the kernel's own checks, which raise a RuntimeError."""
+    gpu = torch.cuda.get_device_properties()
+    if problem := contracts.broken(kernel, arguments, (gpu.major, gpu.minor)):
+        raise RuntimeError(problem)
+
+
 def check(holds: object, demand: str) -> None:
-    """As the kernel's own check, which raises a RuntimeError."""
+    """For what the contracts leave out: dtypes, values, and shapes that a kernel assumes."""
     if not holds:
         raise RuntimeError(f"The kernel needs {demand}.")
 

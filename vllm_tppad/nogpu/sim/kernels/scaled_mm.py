@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.activation import SiluAndMul
 
+from vllm_tppad.contracts.linear import CUTLASS_BLOCK
 from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
 from vllm_tppad.nogpu.stand_ins.quantize import fp8_scale, rounded
-
-_BLOCK = 128
 
 
 @op("_C::static_scaled_fp8_quant")
@@ -54,7 +53,7 @@ def quantize_groups(
     fp8_max: float,
     scale_ue8m0: bool,
 ) -> None:
-    check(input.is_contiguous() and input.size(-1) % group_size == 0, "contiguous rows of whole groups")
+    check(input.is_contiguous(), "a contiguous input")
     groups = input.float().unflatten(-1, (-1, group_size))
     scales = groups.abs().amax(-1, keepdim=True).clamp_min(eps) / fp8_max
     if scale_ue8m0:
@@ -65,7 +64,6 @@ def quantize_groups(
 
 @op("_C::silu_and_mul_per_block_quant", tuning="is_scale_transposed")
 def activate_and_quantize(out: Tensor, input: Tensor, scales: Tensor, group_size: int) -> None:
-    check(group_size in (64, 128), "groups of 64 or 128")
     activated = SiluAndMul.forward_native(input.float())
     quantize_groups(activated, out, scales, group_size, 1e-10, torch.finfo(out.dtype).max, False)
 
@@ -79,19 +77,15 @@ def activate_and_quantize_static(result: Tensor, input: Tensor, scale: Tensor) -
 def multiply(
     out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:
-    """The checks follow `scaled_mm_entry.cu` and `scaled_mm_helper.hpp`."""
     (m, k), n = a.shape, b.size(1)
     check_shape("b", b, k, n)
     check_shape("out", out, m, n)
     check_shape("bias", bias, n)
-    check(a.stride(1) == out.stride(1) == b.stride(0) == 1, "a and out by rows, and b by columns")
-    check(out.stride(0) % 16 == 0 and b.stride(1) % 16 == 0, "strides in multiples of 16")
     if a_scales.numel() in (1, m) and b_scales.numel() in (1, n):
         a_scales, b_scales = a_scales.view(-1, 1), b_scales.view(1, -1)
     else:
-        check_shape("a_scales", a_scales, m, -(-k // _BLOCK))
-        check_shape("b_scales", b_scales, -(-k // _BLOCK), -(-n // _BLOCK))
-        a_scales, b_scales = _spread(a_scales, a, 1, _BLOCK), _spread(b_scales, b, _BLOCK, _BLOCK)
+        a_scales = _spread(a_scales, a, 1, CUTLASS_BLOCK)
+        b_scales = _spread(b_scales, b, CUTLASS_BLOCK, CUTLASS_BLOCK)
     product = (a.float() * a_scales) @ (b.float() * b_scales)
     out.copy_(product if bias is None else product + bias)
 
