@@ -1,59 +1,55 @@
-"""Build every model of a folder at every TP size on the dry H100, and plan its KV cache.
+"""Dry-start every model of some folders: at every TP size on H100, and at TP 3 and 6 on three other GPUs.
 
-    python benchmarks/sweep.py [--fetch] CONFIGS results.jsonl [--table docs/support.md]
+    python benchmarks/sweep.py [--fetch] CONFIGS... results.jsonl [--table docs/support.md]
 
-CONFIGS holds one folder a model, each with a config.json. Cells already in the results are skipped.
+Each of CONFIGS holds one folder a model, with a config.json. Cells already in the results are skipped.
 """
 
 import argparse
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from support_table import write_table
+import support_table
+from shallow import shallow_copy
 
-from vllm_tppad.nogpu.dry import build
+from vllm_tppad import gpus
 from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.tools.check import check
+from vllm_tppad.tools.errors import Failure
 
-SIZES = (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
-# The cache is given its own memory, so that a model which is too large for the card is still planned.
-OPTIONS = {
-    "max_model_len": 4096,
-    "kv_cache_memory_bytes": 32 << 30,
-    "enforce_eager": True,
-    "distributed_executor_backend": "mp",
-    "language_model_only": True,  # the towers are still built, but are not counted
-}
-
-
-def first_rank(model: Path, tp: int) -> tuple[build.Rank, list[int] | None]:
-    from vllm_tppad.patches.config.metadata import layout_of
-
-    config = build.configure(model, tp, **OPTIONS)
-    layout = layout_of(config.model_config)
-    return build.build_here(config, 0), layout and layout.distinct_ranks()
+SIZES = {"H100": (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32), "RTX 3090": (3, 6), "GB10": (3, 6), "B200": (3, 6)}
+FLAGS = ["--max-model-len", "4096", "--max-num-seqs", "64", "--distributed-executor-backend", "mp"]
+# What most starts import. Here they are imported once for all.
+IMPORTS = """humming.ops humming.schema quack.compile_utils vllm.vllm_flash_attn.cute.interface
+vllm.compilation.backends vllm.model_executor.layers.mamba.mamba_mixer2 vllm.v1.attention.backends.flashinfer
+vllm.v1.attention.backends.flex_attention vllm.v1.attention.backends.triton_attn
+vllm.v1.attention.backends.turboquant_attn vllm.model_executor.models.qwen3_next
+vllm.model_executor.models.qwen3_vl vllm.model_executor.models.deepseek_v2 vllm_tppad.nogpu.start.engine"""
 
 
-def last_rank(model: Path, tp: int, rank: int | None, others: list[build.Rank]) -> build.Plan:
-    config = build.configure(model, tp, **OPTIONS)
-    built = [] if rank is None else [build.build_here(config, rank)]
-    return build.plan_here(build.configure(model, tp, **OPTIONS), others + built)
-
-
-def measure(launcher: Launcher, model: Path, tp: int) -> dict[str, object]:
+def start(launcher: Launcher, gpu: gpus.Gpu, model: Path, tp: int) -> dict[str, object]:
+    """The GPU gets memory enough for any model, since `plan` answers whether one fits."""
+    own_flags = model / "flags.json"
+    flags = [
+        str(model),
+        "-tp",
+        str(tp),
+        *FLAGS,
+        *(json.loads(own_flags.read_bytes()) if own_flags.exists() else []),
+    ]
     try:
-        ((first, distinct),) = launcher.run(first_rank, 1, model, tp)
-        *middle, last = (distinct or [0])[1:] or [None]
-        others = [first, *build.build_ranks(launcher, model, tp, middle, **OPTIONS)]
-        (plan,) = launcher.run(last_rank, 1, model, tp, last, others)
-    except Exception as error:  # the cell's result
-        return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
-    return {
-        "layout": "tppad" if distinct else "stock",
-        "weight_bytes": max(rank.weight_bytes + rank.host_bytes for rank in plan.ranks),
-        "kv_tokens": plan.kv_tokens,
-    }
+        _, started = check(launcher, replace(gpu, memory_mib=2 << 20), flags, lambda step: None)
+    except Failure as failure:
+        return {"result": "no" if failure.code == 1 else "not checked", "error": str(failure)[:600]}
+    except ChildProcessError as error:
+        return {"result": "not checked", "error": str(error)}
+    return {"result": "yes", "kernels": sorted(started.kernels)}
 
 
 def fetch(configs: Path) -> None:
@@ -69,36 +65,45 @@ def fetch(configs: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("configs", type=Path)
+    parser.add_argument("configs", type=Path, nargs="+")
     parser.add_argument("results", type=Path, help="JSON lines, appended to")
     parser.add_argument("--fetch", action="store_true", help="first download the configs of models.txt")
-    parser.add_argument("--tp", type=int, nargs="+", default=SIZES)
+    parser.add_argument("--gpu", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--tp", type=int, nargs="+", help="in the place of each GPU's sizes")
     parser.add_argument("--only", default="*", help="a glob over the models' folder names")
-    parser.add_argument("--retry", action="store_true", help="run the cells that failed again")
+    parser.add_argument("--retry", action="store_true", help="run the cells that did not start again")
     parser.add_argument("--jobs", type=int, default=2, help="cells at once")
-    parser.add_argument("--table", type=Path, help="a Markdown page whose generated table to replace")
+    parser.add_argument("--table", type=Path, help="a Markdown page whose table of starts to replace")
     args = parser.parse_args()
     if args.fetch:
-        fetch(args.configs)
+        fetch(args.configs[0])
     args.results.touch()
-    cells = {(row["model"], row["tp"]): row for row in map(json.loads, args.results.read_text().splitlines())}
-    models = sorted(path.parent for path in args.configs.glob(f"{args.only}/config.json"))
+    rows = map(json.loads, args.results.read_text().splitlines())
+    cells = {(row["model"], row["gpu"], row["tp"]): row for row in rows}
     done = {cell for cell, row in cells.items() if not (args.retry and "error" in row)}
-    todo = [(model, tp) for model in models for tp in (1, *args.tp) if (model.name, tp) not in done]
-    with (
-        open(os.devnull, "w") as quiet,
-        Launcher("h100", quiet) as launcher,
-        ThreadPoolExecutor(args.jobs) as pool,
-    ):
-        for (model, tp), result in zip(
-            todo, pool.map(lambda cell: measure(launcher, *cell), todo), strict=True
-        ):
-            cells[model.name, tp] = row = {"model": model.name, "tp": tp, **result}
-            print(json.dumps(row), flush=True)
+    models = [path.parent for each in args.configs for path in sorted(each.glob(f"{args.only}/config.json"))]
+    for name in args.gpu:
+        todo = [(m, tp) for m in models for tp in args.tp or SIZES[name] if (m.name, name, tp) not in done]
+        for row in sweep(gpus.find(name), todo, args.jobs) if todo else ():
+            cells[row["model"], name, row["tp"]] = row
+            print(row["model"], name, row["tp"], row["result"], row.get("error", ""), flush=True)
             with args.results.open("a") as results:
                 print(json.dumps(row), file=results)
     if args.table:
-        write_table(args.table, models, args.tp, cells)
+        support_table.write_starts(args.table, models, SIZES, cells)
+
+
+def sweep(gpu: gpus.Gpu, cells: list[tuple[Path, int]], jobs: int) -> Iterator[dict[str, Any]]:
+    with (
+        open(os.devnull, "w") as quiet,
+        tempfile.TemporaryDirectory() as folder,
+        Launcher(gpu.name, quiet, IMPORTS.split()) as launcher,
+        ThreadPoolExecutor(jobs) as pool,
+    ):
+        copies = {model: shallow_copy(model, Path(folder)) for model in {model for model, _ in cells}}
+        results = pool.map(lambda cell: start(launcher, gpu, copies[cell[0]], cell[1]), cells)
+        for (model, tp), result in zip(cells, results, strict=True):
+            yield {"model": model.name, "gpu": gpu.name, "tp": tp, **result}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_tppad import contracts
 from vllm_tppad.cli import common
 from vllm_tppad.tools import machine, models
 from vllm_tppad.tools.text import size
@@ -24,6 +25,7 @@ def check(
     and 2 if the question could not be answered.
     """
     from vllm_tppad.tools import check as checking
+    from vllm_tppad.tools.ways_out import with_ways_out
 
     gpu = machine.choose_gpu(gpu_name, gpu_memory)
     with (
@@ -33,9 +35,13 @@ def check(
     ):
         flags = [model.location, *(["-tp", str(tp)] if tp else []), *context.args]
         flags += ["--revision", revision] if revision else []
-        deployment, plan = checking.check(dry, gpu, flags, step)
+        try:
+            deployment, started = checking.check(dry, gpu, flags, step)
+        except checking.BadSplit as failure:
+            raise with_ways_out(failure, dry, gpu, flags, step) from failure
 
     print(f"{name} will start at {deployment.split} on {gpu.name}.")
+    plan = started.plan
     ranks = plan.ranks
     layouts = dict.fromkeys(summary for rank in ranks for summary in rank.layouts)
     corrections = dict.fromkeys(change for rank in ranks for change in rank.corrections)
@@ -58,3 +64,11 @@ def check(
         print(
             f"That is an estimate, with {size(gpu.working_memory)} set aside for activations and CUDA graphs."
         )
+    unchecked = sorted(started.kernels - contracts.TABLE.keys())
+    print(
+        f"{len(started.kernels) - len(unchecked)} of the {len(started.kernels)} compiled kernels launched have known "
+        f"demands, and all were met. {started.collectives:,} collectives matched between ranks."
+    )
+    if verbose:
+        print(f"Launched with no known demands: {', '.join(unchecked) or 'none'}")
+    print("It takes the GPUs' machine to have the CUDA toolkit and FlashInfer's kernels.", *started.notes)

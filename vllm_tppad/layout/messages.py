@@ -11,6 +11,7 @@ from vllm_tppad.layout.model import Axis, Kind
 from vllm_tppad.layout.shard_plan import ShardPlan
 
 LARGEST_SUGGESTION = 128
+DIVIDING_SIZES = "The nearest sizes that divide them:"  # which may still fail for another reason
 
 
 def plan_summary(plan: ShardPlan) -> str:
@@ -56,7 +57,7 @@ def way_out(layout: Layout, kinds: Collection[Kind] | None = None) -> str:
     flags = [f"--tensor-parallel-size {tp}" for tp in smaller[-1:] + larger[:1]]
     if not flags:
         return "Use --enable-expert-parallel, or a --data-parallel-size that divides them."
-    return f"The nearest sizes that work: {' and '.join(flags)}."
+    return f"{DIVIDING_SIZES} {' and '.join(flags)}. `vllm-tppad check` finds sizes that start."
 
 
 def _with_cost(layout: Layout, axis: Axis) -> str:

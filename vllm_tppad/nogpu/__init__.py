@@ -33,7 +33,7 @@ _DEFAULTS = {
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     },
-    "dry": {},
+    "dry": {"OMP_NUM_THREADS": "1"},  # its ranks are forked, and a pool of threads would not survive that
 }
 
 
@@ -56,10 +56,21 @@ def environment(name: str) -> dict[str, str]:
     kind = package(name)
     variables = {key: os.environ.get(key, value) for key, value in _DEFAULTS[kind].items()} | _OFFLINE
     if kind == "dry":
-        return variables | {PLATFORM: gpu(name).name}
+        return variables | _architecture(gpu(name)) | {PLATFORM: gpu(name).name}
     return variables | {
         PLATFORM: CPU if kind == "cpu" else SIMULATED + gpu(name).name,
         "TRITON_INTERPRET": "1",
+    }
+
+
+def _architecture(gpu: gpus.Gpu) -> dict[str, str]:
+    """For the libraries that would ask the driver."""
+    major, minor = gpu.capability
+    suffix = "a" if major > 8 else ""
+    return {
+        "CUTE_DSL_ARCH": f"sm_{major}{minor}{suffix}",
+        "FLASHINFER_CUDA_ARCH_LIST": f"{major}.{minor}{suffix}",
+        "FLASH_ATTENTION_NUM_SMS": str(gpu.multiprocessors),
     }
 
 

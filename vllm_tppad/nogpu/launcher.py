@@ -20,6 +20,8 @@ from vllm_tppad.envs import PLATFORM
 Result = TypeVar("Result")
 Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, str]]
 
+STEP = "step"  # in the place of a traceback: the value is news of progress, and the result is still to come
+
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _ONE_MACHINE = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -37,9 +39,12 @@ class Launcher:
 
     Functions, arguments and results travel by cloudpickle. vLLM's general plugins load after the fork,
     so whatever a call patches is gone with its processes. They write to `output`, or where the caller does.
+    The parent also imports the modules in `imports`.
     """
 
-    def __init__(self, platform: str | None, output: IO[Any] | None = None) -> None:
+    def __init__(
+        self, platform: str | None, output: IO[Any] | None = None, imports: Sequence[str] = ()
+    ) -> None:
         self.platform = platform
         self._output = output
         self._control, theirs = socket.socketpair()
@@ -47,7 +52,7 @@ class Launcher:
         self._sockets = tempfile.TemporaryDirectory()  # killed workers leave theirs behind
         with theirs:
             self._parent = subprocess.Popen(
-                [sys.executable, "-m", "vllm_tppad.nogpu.parent", str(theirs.fileno())],
+                [sys.executable, "-m", "vllm_tppad.nogpu.parent", str(theirs.fileno()), *imports],
                 env={
                     **_QUIET,
                     **os.environ,
@@ -76,6 +81,11 @@ class Launcher:
         }
         calls = [(function, args, {**world, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(ranks)]
         return self._results(calls)
+
+    def watch(self, function: Callable[[], Result], on_step: Callable[[str], None]) -> Result:
+        """`function()` in one process, whose calls of `parent.report` go to `on_step`."""
+        with self._process((function, (), {})) as pipe:
+            return _receive(pipe, on_step)
 
     def map(
         self,
@@ -127,9 +137,12 @@ class Launcher:
                     os.killpg(group, signal.SIGKILL)
 
 
-def _receive(pipe: Connection) -> Any:
+def _receive(pipe: Connection, on_step: Callable[[str], None] = lambda step: None) -> Any:
     try:
         value, traceback = pickle.loads(pipe.recv_bytes())
+        while traceback == STEP:
+            on_step(value)
+            value, traceback = pickle.loads(pipe.recv_bytes())
     except (EOFError, ConnectionError):
         raise ChildProcessError(
             "A rank's process died: it crashed, or the machine ran out of memory."

@@ -18,6 +18,7 @@ import cloudpickle
 
 from vllm_tppad import nogpu
 from vllm_tppad.envs import PLATFORM
+from vllm_tppad.nogpu.launcher import STEP
 
 _ENGINE = (
     "vllm.entrypoints.llm",
@@ -34,12 +35,21 @@ _ENGINE = (
 )
 
 
-def warm_up(platform: str) -> None:
+_caller: Connection | None = None
+
+
+def report(step: str) -> None:
+    """In a launcher's process: tell the caller how far the call has come."""
+    if _caller:
+        _caller.send((step, STEP))
+
+
+def warm_up(platform: str, imports: list[str]) -> None:
     """Do once what every rank would do. On real GPUs, do nothing: a fork cannot inherit CUDA."""
     if not platform:
         return
     gc.disable()
-    for module in (f"vllm_tppad.nogpu.{nogpu.package(platform)}.worker", *_ENGINE):
+    for module in (f"vllm_tppad.nogpu.{nogpu.package(platform)}.worker", *_ENGINE, *imports):
         importlib.import_module(module)
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from vllm.model_executor.models import registry
@@ -66,13 +76,14 @@ def serve(control: socket.socket) -> None:
 
 def answer(descriptor: int, stdout: int, stderr: int) -> None:
     """Make one call, then wait to be killed, since other ranks may still be reading from this one."""
+    global _caller
     sys.warnoptions.append("ignore:resource_tracker")
     resource_tracker.ensure_running()  # outside our group, so it survives to free the workers' shared memory
     os.setpgrp()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
-    caller = Connection(descriptor)
+    caller = _caller = Connection(descriptor)
     caller.send((os.getpid(), None))
     folder, sys.path[:], env, call = caller.recv()
     watcher = threading.Thread(target=end_with, args=[caller], daemon=True)
@@ -109,5 +120,5 @@ def portable(error: BaseException) -> Any:
 
 
 if __name__ == "__main__":
-    warm_up(os.environ[PLATFORM])
+    warm_up(os.environ[PLATFORM], sys.argv[2:])
     serve(socket.socket(fileno=int(sys.argv[1])))

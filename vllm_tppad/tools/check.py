@@ -1,16 +1,13 @@
-"""Whether `vllm serve` will start, found by building its ranks on the dry GPU."""
+"""Whether `vllm serve` will start, found by starting its engine on the dry GPU."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_tppad import gpus
-from vllm_tppad.nogpu.dry import build
-from vllm_tppad.nogpu.dry.build import Plan, Rank
+from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu.launcher import Launcher
-from vllm_tppad.patches.config.metadata import layout_of
+from vllm_tppad.nogpu.start.results import CannotTell, Started, Weights, WouldFail
 from vllm_tppad.tools import machine, serve_flags
 from vllm_tppad.tools.errors import Failure, one_line, will_not_start
 from vllm_tppad.tools.plan.splits import Split
@@ -19,77 +16,98 @@ from vllm_tppad.tools.text import size
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_POSITIVE = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size", "vocab_size")
+
 
 @dataclass(frozen=True)
 class Deployment:
     """What the flags come to."""
 
     split: Split
-    ranks: list[int]  # between them, these have every shape
     kv_bytes: int | None  # if the flags fix it
 
 
-def check(dry: Launcher, gpu: gpus.Gpu, flags: list[str], step: machine.Step) -> tuple[Deployment, Plan]:
-    """`flags` begin with the model. Raises `Failure` if it will not start."""
+class BadSplit(Failure):
+    """It will not start, and at another size or without some flag it might."""
+
+
+class TooLarge(Failure):
+    """A rank does not fit its GPU."""
+
+
+def check(dry: Launcher, gpu: gpus.Gpu, flags: list[str], step: machine.Step) -> tuple[Deployment, Started]:
+    """`flags` begin with the model. Raises `Failure` if it will not start, or if that cannot be told."""
     step("Importing vLLM and checking the config")
-    (arguments,) = dry.run(serve_flags.parse, 1, flags)
-    configure = functools.partial(serve_flags.configure, arguments)
-    with _verdict():
-        (deployment,) = dry.run(lambda: _survey(configure()), 1)
-    machine.gpu_count(deployment.split.gpus)
-    ranks: list[Rank] = []
-    with _verdict():
-        step(f"Building one rank of each shape on a dry {gpu.name}")
-        for rank in dry.map(lambda rank: build.build_here(configure(), rank), deployment.ranks, at_once=2):
-            ranks.append(rank)
-            step(f"Built rank {rank.rank} ({len(ranks)} of {len(deployment.ranks)})")
-    weights = _check_memory(gpu, deployment, ranks)
-    step("Planning the KV cache")
-    with _verdict(f"With {size(weights)} of weights on each {gpu.name}: "):
-        (plan,) = dry.run(lambda: _plan(configure(), ranks, gpu), 1)
-    return deployment, plan
-
-
-@contextmanager
-def _verdict(preface: str = "") -> Iterator[None]:
     try:
-        yield
-    except ChildProcessError:
+        return dry.watch(functools.partial(_start, gpu, flags), step)
+    except (Failure, ChildProcessError):
         raise
+    except CannotTell as error:
+        raise Failure(f"Cannot tell without a GPU. {one_line(error)}") from error
+    except (Refused, WouldFail) as error:
+        failure = will_not_start(one_line(error))
+        raise (BadSplit(str(failure), code=1) if failure.code == 1 else failure) from error
     except Exception as error:
-        raise will_not_start(one_line(error), preface) from error
+        raise will_not_start(one_line(error)) from error
 
 
-def _check_memory(gpu: gpus.Gpu, deployment: Deployment, ranks: Sequence[Rank]) -> int:
-    """The largest rank's weights, if they fit."""
-    weights = max(rank.weight_bytes + rank.host_bytes * gpu.unified_memory for rank in ranks)
-    if weights + (deployment.kv_bytes or 0) + gpu.working_memory > gpu.memory:
+def _start(gpu: gpus.Gpu, flags: list[str]) -> tuple[Deployment, Started]:
+    """In the launcher's process."""
+    from vllm_tppad.nogpu.start import engine
+
+    try:
+        arguments = serve_flags.parse(flags)
+    except Exception as error:
+        raise Failure(one_line(error)) from error
+    deployments = []
+
+    def configure(**options: Any) -> "VllmConfig":
+        config = serve_flags.configure(arguments, **options)
+        deployments.append(_deployment(config))
+        machine.gpu_count(deployments[0].split.gpus)
+        _check_possible(config.model_config.hf_text_config.to_dict())
+        return config
+
+    started = engine.start(configure, lambda config, weights: _kv_bytes(gpu, deployments[0], config, weights))
+    return deployments[0], started
+
+
+def _deployment(config: "VllmConfig") -> Deployment:
+    parallel = config.parallel_config
+    split = Split(
+        parallel.tensor_parallel_size,
+        parallel.pipeline_parallel_size,
+        parallel.data_parallel_size,
+        parallel.enable_expert_parallel,
+    )
+    return Deployment(split, config.cache_config.kv_cache_memory_bytes)
+
+
+def _check_possible(config: dict[str, Any]) -> None:
+    """vLLM builds such a model, and some of its kernels would not complain."""
+    for key in _POSITIVE:
+        if (
+            isinstance(config.get(key), int)
+            and config[key] < 1
+            and not config.get("model_type", "").endswith("mamba")
+        ):
+            raise ValueError(f"The config is impossible: its {key} is {config[key]}.")
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+        raise ValueError(
+            f"The config is impossible: {heads} attention heads cannot share {kv_heads} KV heads."
+        )
+
+
+def _kv_bytes(gpu: gpus.Gpu, deployment: Deployment, config: "VllmConfig", weights: list[Weights]) -> int:
+    """What is left for a rank's cache, if its weights fit."""
+    needed = max(each.on_gpu + each.on_host * gpu.unified_memory for each in weights)
+    if needed + (deployment.kv_bytes or 0) + gpu.working_memory > gpu.memory:
         cache = f", {size(deployment.kv_bytes)} of KV cache" if deployment.kv_bytes else ""
-        raise Failure(
-            f"It will not start. At {deployment.split} a rank needs {size(weights)} of weights{cache} "
+        raise TooLarge(
+            f"It will not start. At {deployment.split} a rank needs {size(needed)} of weights{cache} "
             f"and about {size(gpu.working_memory)} to work in, and one {gpu.name} has {size(gpu.memory)}.",
             code=1,
         )
-    return weights
-
-
-def _plan(config: "VllmConfig", ranks: Sequence[Rank], gpu: gpus.Gpu) -> Plan:
-    """The dry GPU has its name's usual memory, so any difference is set aside too."""
-    absent = (gpus.find(gpu.name).memory - gpu.memory) * config.cache_config.resolved_gpu_memory_utilization
-    return build.plan_here(config, ranks, gpu.working_memory + int(absent))
-
-
-def _survey(config: "VllmConfig") -> Deployment:
-    parallel = config.parallel_config
-    layout = layout_of(config.model_config)
-    stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)
-    return Deployment(
-        split=Split(
-            parallel.tensor_parallel_size,
-            parallel.pipeline_parallel_size,
-            parallel.data_parallel_size,
-            parallel.enable_expert_parallel,
-        ),
-        ranks=[first + rank for first in stages for rank in (layout.distinct_ranks() if layout else [0])],
-        kv_bytes=config.cache_config.kv_cache_memory_bytes,
-    )
+    share = int(gpu.memory * config.cache_config.resolved_gpu_memory_utilization)
+    return deployment.kv_bytes or share - gpu.working_memory - needed

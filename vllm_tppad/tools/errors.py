@@ -3,7 +3,11 @@
 import re
 
 _NEEDS_A_DEVICE = re.compile(
-    r"meta tensor|Meta kernel|'Meta' backend|NVIDIA driver|CUDA GPUs|allocate memory|^MemoryError", re.I
+    r"meta tensor|Meta kernel|'Meta' backend|device meta|NVIDIA driver|CUDA (GPUs|error)|allocate memory|^MemoryError",
+    re.I,
+)
+_NEEDS_MORE_HERE = re.compile(
+    r"not appear to have a file|Could not locate|No such file|No module named|pip install|not installed", re.I
 )
 
 
@@ -16,9 +20,11 @@ class Failure(Exception):
 
 
 def will_not_start(error: str, preface: str = "") -> Failure:
-    """A dry build's error is the one that `vllm serve` would give, unless it comes from having no device."""
+    """A dry build's error is the one that `vllm serve` would give, unless it comes from this machine."""
     if _NEEDS_A_DEVICE.search(error):
         return Failure(f"Cannot tell without a GPU. {error}")
+    if _NEEDS_MORE_HERE.search(error):
+        return Failure(f"Cannot tell, since this machine lacks a file or a package. {error}")
     return Failure(f"It will not start. {preface}{error}", code=1)
 
 

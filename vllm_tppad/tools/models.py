@@ -11,6 +11,14 @@ from typing import Any
 from vllm_tppad.tools.errors import Failure
 
 CONFIG = "config.json"
+LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "depth"), 1 << 10),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head", "head_dim"), 1 << 12),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 1 << 14),
+    **dict.fromkeys(("hidden_size", "n_embd", "intermediate_size", "moe_intermediate_size"), 1 << 20),
+    "vocab_size": 1 << 24,
+    "max_position_embeddings": 1 << 27,
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,19 @@ def _read(file: Path, as_vllm: bool = False) -> dict[str, Any]:
         raise Failure(f"{file} is not valid JSON in UTF-8: {error}") from error
     if not isinstance(config, dict) or not {"model_type", "architectures"} & config.keys():
         raise Failure(f"{file} is not a model's config: it has no model_type.")
+    _check_limits(config)
     return config
+
+
+def _check_limits(config: dict[str, Any]) -> None:
+    """Building a model takes time and memory that grow with these."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_limits(value)
+        elif key in LIMITS and isinstance(value, int | float) and value > LIMITS[key]:
+            raise Failure(
+                f"The config's {key} is {value:,}, and the most that can be built is {LIMITS[key]:,}."
+            )
 
 
 def _fetch_config(repository: str, revision: str | None) -> Path:

@@ -64,6 +64,6 @@ def configure(arguments: bytes, **options: Any) -> "VllmConfig":
     loaded = load(arguments)
     vars(loaded).update(options)
     config = loaded.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    # The default share depends on the extensible cache, which the dry executor turns off.
+    # The default share depends on the extensible cache, which `plan`'s executor turns off.
     config.cache_config.gpu_memory_utilization = config.cache_config.resolved_gpu_memory_utilization
     return config

@@ -150,11 +150,16 @@ def plan_here(config: "VllmConfig", ranks: Sequence[Rank], reserve: int = 0) -> 
 
     executor = Replay(config, ranks, reserve)
     executor.plan_cache()
+    return planned(config, ranks, executor.allocated)
+
+
+def planned(config: "VllmConfig", ranks: Sequence[Rank], kv_bytes: int) -> Plan:
+    """What the engine's planning has left in the config."""
     tokens = config.cache_config.kv_cache_size_tokens or 0
     return Plan(
         ranks=list(ranks),
-        kv_bytes=executor.allocated,
+        kv_bytes=kv_bytes,
         kv_tokens=tokens,
-        kv_bytes_per_token=executor.allocated / tokens if tokens else 0,
+        kv_bytes_per_token=kv_bytes / tokens if tokens else 0,
         max_model_len=config.model_config.max_model_len,
     )

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,15 @@ class Idle:
 
     __enter__ = __exit__ = record = wait = wait_event = wait_stream = synchronize = __init__
 
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: Any = None) -> "Idle":
+        return self
+
+    def elapsed_time(self, end: Any) -> float:
+        return 1.0
+
 
 def install(gpu: Gpu) -> None:
     _load_stub_library()
@@ -42,6 +52,9 @@ def install(gpu: Gpu) -> None:
         shared_memory_per_block_optin=_SHARED_KIB.get(gpu.capability, 99) << 10,
         max_threads_per_multi_processor=2048 if gpu.capability in _SHARED_KIB else 1536,
         L2_cache_size=50 << 20,
+        warp_size=32,
+        regs_per_multiprocessor=1 << 16,
+        shared_memory_per_multiprocessor=(_SHARED_KIB.get(gpu.capability, 99) + 1) << 10,
     )
     torch.cuda.get_device_properties = lambda device=None: properties
     humming_properties = SimpleNamespace(
@@ -52,12 +65,22 @@ def install(gpu: Gpu) -> None:
         sm_minor=gpu.capability[1],
         sm_version=10 * gpu.capability[0] + gpu.capability[1],
         sm_count=gpu.multiprocessors,
+        max_smem_size=properties.shared_memory_per_block_optin,
+        max_threads_per_sm=properties.max_threads_per_multi_processor,
+        l2_cache_size=properties.L2_cache_size,
+        default_smem_size=48 << 10,
+        max_threads_per_block=1024,
+        max_registers_per_sm=1 << 16,
+        # It picks among its tiles by these, and any usual values will do.
+        sm_clock_khz=1_700_000,
+        memory_bandwidth_gbps=gpu.memory_gbps,
+        tensorcore_tops=defaultdict(lambda: 4.0 * gpu.multiprocessors, float16=4.0 * gpu.multiprocessors),
     )
 
     @wrapt.when_imported("humming.device")
     def answer_humming(module: Any) -> None:
         """This kernel library asks the driver through an extension of its own."""
-        module.DeviceInfo._get_value = lambda self: humming_properties
+        module._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda _: humming_properties)
 
     @wrapt.when_imported("vllm._custom_ops")
     def answer_vllm(module: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_LARGE = 1 << 22  # elements
+LARGE = 1 << 22  # elements
 
 
 class Redirect(TorchFunctionMode):
@@ -30,7 +30,7 @@ class Redirect(TorchFunctionMode):
             kwargs["device"] = self.device
         elif function in (torch.empty, torch.zeros) and self.device.type == "meta":
             shaped = function(*args, **{**kwargs, "device": "meta"})
-            if shaped.numel() > _LARGE and str(kwargs.get("device") or torch.get_default_device()) == "cpu":
+            if shaped.numel() > LARGE and str(kwargs.get("device") or torch.get_default_device()) == "cpu":
                 return torch.zeros((), dtype=shaped.dtype, device="cpu").expand(shaped.shape)
         return function(*args, **kwargs)
 

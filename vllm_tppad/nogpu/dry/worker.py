@@ -36,7 +36,7 @@ def built(config: VllmConfig, rank: int = 0, device: str = "meta") -> Iterator["
             [{"vllm_config": config, "rank": rank, "local_rank": 0, "distributed_init_method": ""}]
         )
         wrapper.init_device()
-        with _without_tokenizer(config.model_config):
+        with without_tokenizer(config.model_config):
             wrapper.load_model()
         current_platform.update_block_size_for_backend(config)
         yield wrapper.worker
@@ -71,7 +71,7 @@ class ConstructOnly(BaseModelLoader):
 
 
 @contextmanager
-def _without_tokenizer(model_config: ModelConfig) -> Iterator[None]:
+def without_tokenizer(model_config: ModelConfig) -> Iterator[None]:
     """DeepSeek-V4.1's constructor hashes the tokenizer's vocabulary and, on Ampere, compiles a kernel."""
     stand_ins: dict[str, Any] = {}
     if model_config.hf_config.model_type == "deepseek_v41":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ from vllm_tppad.patching import Patches, bind_arguments, logger, override_attrs,
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import ModelConfig, VllmConfig
+
+_ABOUT_SIZES = re.compile(r"%|divi|multiple|heads|size|shape|dim|parallel|rank|\btp", re.I)
 
 patches = Patches()
 
@@ -67,6 +70,8 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
         original(self, *args, **kwargs)
     except AssertionError as error:  # vLLM's own checks of divisibility, in a class that we do not know
         statement = "".join(inspect.trace(context=1)[-1].code_context or ()).strip()
+        if str(error) and not _ABOUT_SIZES.search(f"{error} {statement}"):
+            raise
         cause = f"{type(self).__name__} has a part that cannot be laid out ({str(error) or statement})"
         raise context.refusal(cause) from error
     finally:

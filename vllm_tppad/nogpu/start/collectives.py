@@ -1,0 +1,131 @@
+"""Collectives that are recorded, and move nothing."""
+
+import inspect
+import multiprocessing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import distributed
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.v1.worker import gpu_worker
+
+from vllm_tppad.nogpu.start import record
+
+_NAMES = """all_reduce all_gather all_gather_into_tensor all_gather_single reduce_scatter reduce_scatter_tensor
+reduce_scatter_single all_to_all all_to_all_single broadcast gather scatter reduce send recv isend irecv"""
+OF_TORCH = {getattr(distributed, name) for name in _NAMES.split() if hasattr(distributed, name)}
+
+
+class Done:
+    def wait(self, *args: Any) -> bool:
+        return True
+
+    is_completed = wait
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One of `torch.distributed`'s. On the host, the other ranks are taken to hold what this one does."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    ranks = distributed.get_world_size(given.get("group"))
+    tensors = [value for value in torch.utils._pytree.tree_leaves(given) if isinstance(value, torch.Tensor)]
+    if all(tensor.is_cpu for tensor in tensors):
+        record.collective(function.__name__, ranks)  # pickled objects may differ in size
+        return function(*args, **kwargs)
+    if given.get("input_split_sizes") or function is distributed.gather:  # ranks may differ by design
+        tensors = []
+    record.collective(function.__name__, ranks, *tensors)
+    return Done()
+
+
+class Nccl:
+    """The methods of vLLM's NCCL communicator."""
+
+    def __init__(
+        self, group: distributed.ProcessGroup, device: torch.device, *args: Any, **kwargs: Any
+    ) -> None:
+        self.group, self.device = group, device
+        self.rank, self.world_size = group.rank(), group.size()
+        self.available, self.disabled = True, False
+        self.nccl_version = 0
+
+    def all_reduce(self, in_tensor: torch.Tensor, out_tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
+        record.collective("all_reduce", self.world_size, in_tensor)
+        return torch.empty_like(in_tensor) if out_tensor is None else out_tensor
+
+    def all_gather(self, output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        record.collective("all_gather", self.world_size, output_tensor)
+
+    def all_gatherv(
+        self, output_tensor: torch.Tensor, input_tensor: Any, sizes: Any, stream: Any = None
+    ) -> None:
+        record.collective("all_gatherv", self.world_size, output_tensor, sizes)
+
+    def reduce_scatter(
+        self, output_tensor: Any, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        record.collective("reduce_scatter", self.world_size, input_tensor)
+
+    def reduce_scatterv(
+        self, output_tensor: Any, input_tensor: torch.Tensor, sizes: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        record.collective("reduce_scatterv", self.world_size, input_tensor, sizes)
+
+    def broadcast(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        record.collective("broadcast", self.world_size, tensor)
+
+    def send(self, *args: Any, **kwargs: Any) -> None:
+        """Only what a whole group takes part in is compared."""
+
+    recv = group_start = group_end = destroy = send
+
+
+def install(ranks: Sequence[int], per_stage: int) -> None:
+    """Before the ranks fork. What later shapes depend on is really exchanged: block counts, and stages' objects."""
+    for name, method in vars(Nccl).items():
+        if inspect.isfunction(method):
+            setattr(PyNcclCommunicator, name, method)
+    fork = multiprocessing.get_context("fork")
+    neighbors = [(rank, rank + per_stage) for rank in ranks]
+    mail = {way: fork.SimpleQueue() for pair in neighbors for way in (pair, pair[::-1])}
+
+    def send_object(self: GroupCoordinator, obj: Any, dst: int) -> Done:
+        mail[self.rank, self.ranks[dst]].put(obj)
+        return Done()
+
+    def recv_object(self: GroupCoordinator, src: int) -> Any:
+        return mail[self.ranks[src], self.rank].get()
+
+    def all_gather_object(objects: list[Any], obj: Any, group: Any = None) -> None:
+        record.collective("all_gather_object", len(objects))
+        objects[:] = [obj] * len(objects)
+        stages = parallel_state._PP
+        if stages and group is stages.cpu_group:
+            if not stages.is_first_rank:
+                send_object(stages, obj, stages.rank_in_group - 1)
+            if not stages.is_last_rank:
+                objects[stages.rank_in_group + 1] = recv_object(stages, stages.rank_in_group + 1)
+
+    values, everyone = fork.Array("q", len(ranks)), fork.Barrier(len(ranks))
+
+    def exchange(value: int) -> dict[int, int]:
+        values[ranks.index(distributed.get_rank())] = value
+        everyone.wait()
+        by_rank = dict(zip(ranks, values, strict=True))
+        everyone.wait()
+        return by_rank
+
+    def cpu_all_reduce_(self: GroupCoordinator, tensor: torch.Tensor) -> torch.Tensor:
+        record.collective("cpu_all_reduce", self.world_size, tensor)
+        if self is not parallel_state._PP:
+            return tensor.mul_(self.world_size)
+        by_rank = exchange(int(tensor))
+        return tensor.fill_(sum(by_rank[rank] for rank in self.ranks))
+
+    gpu_worker._min_across_ranks = lambda value: min(exchange(value).values())
+    GroupCoordinator.cpu_all_reduce_ = cpu_all_reduce_
+    GroupCoordinator.send_object = GroupCoordinator.isend_object = send_object
+    GroupCoordinator.recv_object = recv_object
+    distributed.all_gather_object = all_gather_object

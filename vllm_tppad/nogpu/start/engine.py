@@ -1,0 +1,83 @@
+"""Start vLLM's engine on the dry GPU. This runs in a launcher's process, which is of no use afterwards."""
+
+from collections.abc import Callable
+from unittest import mock
+
+from vllm.config import VllmConfig
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.v1.engine.core import EngineCore
+
+from vllm_tppad.nogpu.dry import build
+from vllm_tppad.nogpu.start import deep_ep, device, libraries, triton_kernels, worker
+from vllm_tppad.nogpu.start.executor import DistinctRanks
+from vllm_tppad.nogpu.start.results import Started, Weights
+from vllm_tppad.patches.config.metadata import layouts_of
+
+Configure = Callable[..., VllmConfig]  # takes `skip_tokenizer_init`
+_CONNECTORS = ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "weight_transfer_config")
+
+
+def start(configure: Configure, kv_bytes: Callable[[VllmConfig, list[Weights]], int]) -> Started:
+    """`kv_bytes` gives the memory for a rank's cache, from the weights of its replicas."""
+    deep_ep.install()
+    config, notes = _configure(configure)
+    for part in (device, libraries, triton_kernels, worker):
+        part.install()
+    ranks = distinct_ranks(config)
+    executor = DistinctRanks(config, ranks, lambda weights: kv_bytes(config, weights))
+    engine = EngineCore(config, lambda config: executor, collect_stats=False)  # type: ignore[arg-type]
+    executor.call("first_steps")
+
+    cache = engine.scheduler.kv_cache_config  # type: ignore[attr-defined]
+    allocated = cache.num_blocks * max((stage.bytes_per_block for stage in cache.pipeline_stages), default=0)
+    described = executor.call("describe")
+    return Started(
+        plan=build.planned(config, [described[rank] for rank in ranks], allocated),
+        kernels=frozenset().union(*executor.call("launched").values()),
+        collectives=executor.compared,
+        notes=tuple(notes),
+    )
+
+
+def distinct_ranks(config: VllmConfig) -> list[int]:
+    """Those of each pipeline stage, in the first data-parallel replica and, if they share experts, the last."""
+    parallel = config.parallel_config
+    in_stage = {0}.union(*(layout.distinct_ranks() for layout in layouts_of(config)))
+    stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)
+    replicas = {0, (parallel.data_parallel_size - 1) * parallel.world_size}
+    return sorted(replica + stage + rank for replica in replicas for stage in stages for rank in in_stage)
+
+
+def _configure(configure: Configure) -> tuple[VllmConfig, list[str]]:
+    """The server's config, changed so that it reads no weight and reaches no other machine."""
+    config, notes = configure(skip_tokenizer_init=True), []
+    media = config.model_config.multimodal_config
+    if media and not media.language_model_only:
+        try:
+            with_tokenizer = configure(skip_tokenizer_init=False)
+            MultiModalBudget(with_tokenizer, MULTIMODAL_REGISTRY, enable_cache=False)
+            config = with_tokenizer
+        except Exception as error:
+            cause = " ".join(repr(error).split())[:200]
+            notes.append(f"The towers were built and not run, since no processor could be loaded: {cause}")
+            _without_processor(config)
+    parallel, speculative = config.parallel_config, config.speculative_config
+    if parallel.data_parallel_size > 1 and not config.model_config.is_moe:
+        parallel.reconfigure_for_independent_dp_rank()
+    elif parallel.use_all2all and parallel.all2all_backend.startswith("deepep"):
+        notes.append("DeepEP is taken to be installed.")
+    if any(getattr(config, name) for name in _CONNECTORS):
+        notes.append("Connectors to other caches and machines were not started.")
+    vars(config).update(dict.fromkeys(_CONNECTORS))
+    config.kernel_config.enable_flashinfer_autotune = False  # there is nothing to time
+    parallel.worker_cls = f"{worker.__name__}.Worker"
+    for loading in filter(None, (config.load_config, speculative and speculative.draft_load_config)):
+        loading.load_format, loading.model_loader_extra_config = "dummy", {}
+    return config, notes
+
+
+def _without_processor(config: VllmConfig) -> None:
+    config.model_config.get_multimodal_config().skip_mm_profiling = True
+    budget = mock.Mock(encoder_compute_budget=0, encoder_cache_size=0, mm_max_toks_per_item={})
+    mock.patch("vllm.v1.core.sched.scheduler.MultiModalBudget", return_value=budget).start()

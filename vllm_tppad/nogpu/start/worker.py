@@ -1,0 +1,124 @@
+"""vLLM's GPU worker, from loading to its first steps."""
+
+import gc
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.compilation import compiler_interface, decorators
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+from vllm.config import CacheConfig, set_current_vllm_config
+from vllm.model_executor.model_loader import dummy_loader
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.platforms import current_platform
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu import dp_utils, warmup
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_tppad.nogpu.dry import build
+from vllm_tppad.nogpu.dry import worker as dry
+from vllm_tppad.nogpu.start import device, record
+from vllm_tppad.nogpu.start.results import Weights
+from vllm_tppad.patching import Patches
+
+patches = Patches()
+
+
+class Worker(dry.Worker):
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with dry.without_tokenizer(self.model_config):
+            gpu_worker.Worker.load_model(self)
+        for prefix, model in (("", self.get_model()), ("draft", self.get_draft_model())):
+            if model is not None:
+                record.layer_names |= {layer: name for name, layer in model.named_modules(prefix=prefix)}
+
+    def settle_block_size(self) -> CacheConfig:
+        with set_current_vllm_config(self.vllm_config):
+            current_platform.update_block_size_for_backend(self.vllm_config)
+        return self.cache_config
+
+    def weights(self) -> Weights:
+        """Bytes on the GPU, as vLLM measures them across loading, and on the host."""
+        models = [model for model in (self.get_model(), self.get_draft_model()) if model is not None]
+        on_host = {p for model in models for p in model.parameters() if device.is_on_host(p)}
+        return Weights(int(self.model_runner.model_memory_usage), sum(each.nbytes for each in on_host))
+
+    def describe(self) -> build.Rank:
+        on_gpu, on_host = self.weights()
+        with set_current_vllm_config(self.vllm_config):
+            return replace(
+                build.describe(self),
+                rank=torch.distributed.get_rank(),
+                weight_bytes=on_gpu,
+                host_bytes=on_host,
+            )
+
+    def extensible_kv_cache_unsupported_reason(self) -> None:
+        return None
+
+    def determine_available_memory(self) -> int:
+        """vLLM's profile run. With the cache's size given, it measures nothing."""
+        self.init_snapshot = gpu_worker.MemorySnapshot(device=self.device)
+        self.init_free_memory = self.requested_memory = self.init_snapshot.free_memory
+        self.cache_config.kv_cache_memory_bytes = self.cache_config.kv_cache_memory_bytes or 1
+        return super().determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return super().compile_or_warm_up_model()._replace(num_kv_blocks=None)
+
+    @torch.inference_mode()
+    def first_steps(self) -> None:
+        """What warm-up may leave out, now that workspaces can no longer grow."""
+        steps = self.model_runner, self.execute_model, self.sample_tokens
+        longest = self.scheduler_config.max_num_batched_tokens
+        with warmup.preserve_serving_state(self.model_runner):
+            if not (
+                self.cache_config.enable_extensible_kv_cache
+                or self.vllm_config.kernel_config.enable_jit_warmup
+            ):
+                warmup.warmup_kernels(*steps)
+            if not self.model_runner.is_encoder_decoder:
+                warmup.run_mixed_prefill_decode_warmup(*steps, longest, prefill_only_fallback=True)
+                warmup.run_context_prefill_warmup(*steps, min(self.model_config.max_model_len, 1 << 15))
+
+    def launched(self) -> set[str]:
+        return record.kernels
+
+    def _scoped_allocator_max_split(self, max_split_size_mb: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        pass
+
+
+def install() -> None:
+    os.environ["VLLM_PP_TRANSPORT"] = "nccl"
+    dummy_loader.initialize_single_dummy_weight = lambda *args, **kwargs: None
+    dp_utils.should_skip_dp_coordination = lambda: True  # every replica has the same batch
+    gc.collect = lambda *args: 0  # vLLM calls it to free a GPU's memory
+    # Nothing is compiled: a model runs as the Python that would be traced.
+    torch.compiler.set_stance("force_eager")
+    TorchCompileWithNoGuardsWrapper.__init__ = lambda *args, **kwargs: None
+    decorators.is_forward_context_available = lambda: True
+    decorators.get_forward_context = lambda: SimpleNamespace(skip_compiled=True)
+    compiler_interface.trigger_inductor_lazy_init = JitWarmupRegistry.warmup = lambda *args: None
+    patches.install()
+
+
+@patches.wrap("vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture")
+def largest_and_smallest(
+    original: Callable[..., None], self: CudaGraphManager, *args: Any, **kwargs: Any
+) -> None:
+    """Later steps take no graph, since a replay would run none of the model's code."""
+    for graphs in self._capture_descs.values():
+        del graphs[1:-1]
+    original(self, *args, **kwargs)
+    self._graphs_captured = False
