@@ -21,7 +21,7 @@ _NUMBERED = (
     "linear_attn_config",
     "num_kv_shared_layers",
     "moe_layers_enum",
-    "ple_layer_ids",
+    "sparse_attention_config",
 )
 
 

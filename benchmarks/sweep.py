@@ -44,7 +44,7 @@ def start(launcher: Launcher, gpu: gpus.Gpu, model: Path, tp: int) -> dict[str, 
         *(json.loads(own_flags.read_bytes()) if own_flags.exists() else []),
     ]
     try:
-        _, started = check(launcher, replace(gpu, memory_mib=2 << 20), flags, lambda step: None)
+        _, started = check(launcher, replace(gpu, memory_mib=1 << 20), flags, lambda step: None)
     except Failure as failure:
         return {"result": "no" if failure.code == 1 else "not checked", "error": str(failure)[:600]}
     except ChildProcessError as error:

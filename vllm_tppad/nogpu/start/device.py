@@ -13,7 +13,7 @@ from vllm.utils import extensible_tensor, mem_utils, torch_utils
 
 from vllm_tppad.nogpu.dry import driver
 from vllm_tppad.nogpu.dry.platform import GPU, DryGpu
-from vllm_tppad.nogpu.start.tensors import placeholders
+from vllm_tppad.nogpu.start.tensors import address_of, placeholders
 
 # The cache's memory is planned apart, so to vLLM's own measurements the GPU is always empty.
 _ANSWERS = {
@@ -91,6 +91,7 @@ def install() -> None:
     torch_utils._current_stream_tls.value = driver.Idle()
     torch.accelerator.device_index = torch.cuda.device = type("Device", (nullcontext,), {})
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, _capture, lambda: (0, 1)
+    torch.UntypedStorage.data_ptr = address_of
     torch.Tensor.record_stream = _nothing
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     torch.cuda.MemPool = torch.cuda.use_mem_pool = driver.Idle

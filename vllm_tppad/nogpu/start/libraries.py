@@ -106,6 +106,7 @@ def _flashinfer(flashinfer: Any) -> None:
 
     results = {
         "plan": lambda *args, **kwargs: [0] * 15,
+        "plan_with_staged_workspace_bytes": lambda *args: ([0] * 18, 0),
         "init": lambda *args: Compiled("flashinfer.runner", {"get_workspace_size": lambda *args: 0}),
     }
     core.check_cuda_arch = lambda: None

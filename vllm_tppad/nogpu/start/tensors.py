@@ -1,8 +1,9 @@
 """Meta tensors that pass for a GPU's."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,8 @@ Tensor = torch.Tensor
 CUDA, META = torch.device("cuda:0"), torch.device("meta")
 placeholders: WeakSet[torch.UntypedStorage] = WeakSet()  # what vLLM itself has put on the meta device
 
+_addresses: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+_free_addresses = itertools.count(1 << 42, 1 << 42)
 _REDIRECT = tensors.Redirect(META)
 _CONSTRUCTORS = _device._device_constructors()
 _MOVES = {Tensor.to, Tensor.cuda, Tensor.pin_memory}
@@ -54,6 +57,8 @@ class AsCuda(TorchFunctionMode):
         if function in _PROPERTIES:
             on_gpu = args[0].is_meta and args[0].untyped_storage() not in placeholders
             return _PROPERTIES[function] if on_gpu else function(*args)
+        if function is Tensor.data_ptr and args[0].is_meta:
+            return address_of(args[0].untyped_storage()) + function(*args)  # on meta, that is the offset
         if function is Tensor.is_pinned:
             return True
         if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
@@ -70,6 +75,15 @@ class AsCuda(TorchFunctionMode):
         if getattr(function, "__name__", "") in _FALSE and isinstance(result, Tensor):
             result.reads_as = 0
         return result
+
+
+def address_of(storage: torch.UntypedStorage) -> int:
+    """Code compares addresses to find out which tensors overlap."""
+    if storage.device != META:
+        return torch._C.StorageBase.data_ptr(storage)
+    if storage not in _addresses:
+        _addresses[storage] = next(_free_addresses)
+    return _addresses[storage]
 
 
 def _place(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
