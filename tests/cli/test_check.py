@@ -8,7 +8,7 @@ from tests.test_nogpu import saved
 
 @pytest.fixture
 def llama(tmp_path):
-    return saved(tmp_path, LLAMA_70B | {"num_hidden_layers": 6, "max_position_embeddings": 2**24})
+    return saved(tmp_path, LLAMA_70B | {"num_hidden_layers": 6})
 
 
 def test_an_uneven_size_will_start(command, llama):
@@ -25,7 +25,7 @@ def test_every_stage_is_built(command, llama):
 
 
 def test_a_context_that_does_not_fit_gets_vllms_error(command, llama):
-    ran = command("check", llama, "-tp", 2)
+    ran = command("check", llama, "--gpu-memory", 15, "--max-num-seqs", 8, "--gpu-memory-utilization", 0.965)
     assert ran.code == 1 and "estimated maximum model length" in ran.error
 
 
@@ -41,7 +41,38 @@ def test_the_cache_gets_vllms_default_share_of_the_memory_given(command, llama):
 
 def test_the_plugins_refusal_is_reported(command, llama):
     ran = command("check", llama, "-tp", 3, "--load-format", "sharded_state")
-    assert ran.code == 1 and "--tensor-parallel-size 4" in ran.error
+    assert ran.code == 1 and "holds shards that were cut for an even split" in ran.error
+    assert ran.error.endswith(
+        "It does start without --load-format, or with --tensor-parallel-size 2, or with --tensor-parallel-size 4."
+    )
+
+
+@pytest.mark.slow
+def test_a_size_that_does_not_fit_is_not_suggested(command, llama):
+    ran = command("check", llama, "-tp", 3, "--load-format", "sharded_state", "--gpu-memory", 6)
+    assert ran.code == 1 and "size 2" not in ran.error and "with --tensor-parallel-size 4" in ran.error
+
+
+def test_an_impossible_config(command, tmp_path):
+    ran = command("check", saved(tmp_path, LLAMA_70B | {"num_attention_heads": 16, "num_key_value_heads": 3}))
+    assert ran.code == 1 and "16 attention heads cannot share 3 KV heads" in ran.error
+
+
+def test_a_config_past_a_limit(command, tmp_path):
+    ran = command("check", saved(tmp_path, {"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}))
+    assert ran.code == 2 and "num_hidden_layers is 1,000,000,000" in ran.error and "1,024" in ran.error
+
+
+def test_a_models_own_code_that_is_not_here(command, tmp_path):
+    model = saved(tmp_path, {"model_type": "own", "auto_map": {"AutoConfig": "own_config.Config"}})
+    ran = command("check", model, "--trust-remote-code")
+    assert ran.code == 2 and "own_config.py" in ran.error
+
+
+def test_kernels_with_no_known_demands_are_listed(command, llama):
+    ran = command("check", llama, "--verbose")
+    (listed,) = (line for line in ran.out.splitlines() if line.startswith("Launched with no known demands"))
+    assert "flashinfer.sampling" in listed and "_vllm_fa3_C::fwd" not in listed
 
 
 def test_a_flag_that_vllm_does_not_know(command, llama):

@@ -31,7 +31,8 @@ def will_not_start(error: str, preface: str = "") -> Failure:
 def one_line(error: BaseException) -> str:
     """The error's message. For a bare assertion in a rank, the assertion."""
     if isinstance(error, KeyError) or not str(error):
-        statement = re.findall(r'File ".*\n +(.+)', str(error.__cause__))[-1:]
+        in_the_rank = str(error.__cause__).partition("The above exception")[0]
+        statement = re.findall(r'File ".*\n +(.+)', in_the_rank)[-1:]
         message = " in ".join([repr(error), *statement])
     else:
         message = re.sub(r"\[type=\w+, input_value=.*|For further information visit \S+", "", str(error))

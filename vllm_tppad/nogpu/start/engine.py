@@ -1,10 +1,10 @@
 """Start vLLM's engine on the dry GPU. This runs in a launcher's process, which is of no use afterwards."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.v1.engine.core import EngineCore
@@ -12,7 +12,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.start import deep_ep, device, libraries, triton_kernels, worker
 from vllm_tppad.nogpu.start.executor import DistinctRanks
-from vllm_tppad.nogpu.start.results import CannotTell, Started, Weights
+from vllm_tppad.nogpu.start.results import Started, Weights
 from vllm_tppad.patches.config.metadata import layouts_of
 from vllm_tppad.patching import Patches
 
@@ -23,19 +23,15 @@ _CONNECTORS = ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "
 patches = Patches()
 
 
-class NoTokenizer:
-    """A config may ask whether a token exists, to learn which media a model takes."""
-
-    def get_vocab(self) -> dict[str, int]:
-        return {}
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise CannotTell("This model needs its tokenizer's files to be built.")
-
-
-@patches.wrap("vllm.multimodal.processing.context:InputProcessingContext.get_tokenizer")
-def or_no_tokenizer(original: Callable[..., Any], self: Any) -> Any:
-    return NoTokenizer() if self.tokenizer is None else original(self)
+@patches.wrap("vllm.config.model:ModelConfig._supports_multimodal_inputs")
+def even_without_a_processor(original: Callable[..., bool], self: ModelConfig) -> bool:
+    """Some models ask their tokenizer or processor which media they take."""
+    try:
+        return original(self)
+    except (OSError, ValueError):
+        if not self.skip_tokenizer_init:
+            raise
+        return not self.get_multimodal_config().language_model_only
 
 
 @patches.wrap("vllm.v1.core.block_pool:BlockPool.__init__", "num_gpu_blocks")
@@ -47,9 +43,10 @@ def with_few_blocks(original: Callable[..., None], self: Any, num_gpu_blocks: in
 def start(configure: Configure, kv_bytes: Callable[[VllmConfig, list[Weights]], int]) -> Started:
     """`kv_bytes` gives the memory for a rank's cache, from the weights of its replicas."""
     deep_ep.install()
+    libraries.install()
     patches.install()
     config, notes = _configure(configure)
-    for part in (device, libraries, triton_kernels, worker):
+    for part in (device, triton_kernels, worker):
         part.install()
     ranks = distinct_ranks(config)
     executor = DistinctRanks(config, ranks, lambda weights: kv_bytes(config, weights))

@@ -59,10 +59,16 @@ def _check_calls(name: str, module: ModuleType) -> None:
         with record.checked_call(name, call.arguments):
             return function(*args, **kwargs)
 
-    setattr(owner, attribute, checked)
-    for importer in list(sys.modules.values()):  # that took the function by name, before now
-        if getattr(importer, "__dict__", {}).get(attribute) is function:
-            setattr(importer, attribute, checked)
+    _replace(owner, attribute, checked)
+
+
+def _replace(owner: object, name: str, replacement: object) -> None:
+    """Also in the modules that have imported it by name."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is original:
+            setattr(module, name, replacement)
 
 
 def _tilelang_kernel(function: Callable[..., Any]) -> Compiled:
@@ -71,11 +77,14 @@ def _tilelang_kernel(function: Callable[..., Any]) -> Compiled:
 
 
 def _cute(cute: Any) -> None:
-    def compile(kernel: Any, *args: Any, **kwargs: Any) -> Compiled:
+    from cutlass.base_dsl.compiler import CompileCallable
+    from cutlass.base_dsl.dsl import BaseDSL
+
+    def compile(compiler: Any, kernel: Any, *args: Any, **kwargs: Any) -> Compiled:
         return Compiled(f"cute.{getattr(kernel, '__name__', type(kernel).__name__)}")
 
-    cute.compile = mock.MagicMock(side_effect=compile)
-    cute.compile.__getitem__.return_value = compile  # with options
+    CompileCallable.__call__ = compile
+    BaseDSL._func = lambda dsl, kernel, *args, **kwargs: record.launch(f"cute.{kernel.__qualname__}", {})
     cute.runtime._Tensor = lambda *args, **kwargs: mock.MagicMock()  # what `from_dlpack` makes
 
 
@@ -98,7 +107,7 @@ def _deep_gemm(wrappers: Any) -> None:
             ),
         },
     )
-    wrappers._import_deep_gemm = lambda: library
+    _replace(wrappers, "_import_deep_gemm", lambda: library)
 
 
 def _flashinfer(flashinfer: Any) -> None:

@@ -26,7 +26,20 @@ from vllm_tppad.nogpu.start import device, record
 from vllm_tppad.nogpu.start.results import Weights
 from vllm_tppad.patching import Patches
 
+_SHORT_CHUNK = 100  # tokens; some backends take it for a decode, though their decode kernels stop at 64
+_LONGEST_PROMPT = 1 << 17
+
 patches = Patches()
+
+
+class _Chunked:
+    """The model runner, for vLLM's step that ends a long prompt with one token more than a decode has."""
+
+    def __init__(self, runner: Any, chunk: int) -> None:
+        self._runner, self.decode_query_len = runner, chunk - 1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
 
 
 class Worker(dry.Worker):
@@ -74,17 +87,18 @@ class Worker(dry.Worker):
     @torch.inference_mode()
     def first_steps(self) -> None:
         """What warm-up may leave out, now that workspaces can no longer grow."""
-        steps = self.model_runner, self.execute_model, self.sample_tokens
-        longest = self.scheduler_config.max_num_batched_tokens
-        with warmup.preserve_serving_state(self.model_runner):
-            if not (
-                self.cache_config.enable_extensible_kv_cache
-                or self.vllm_config.kernel_config.enable_jit_warmup
-            ):
-                warmup.warmup_kernels(*steps)
-            if not self.model_runner.is_encoder_decoder:
-                warmup.run_mixed_prefill_decode_warmup(*steps, longest, prefill_only_fallback=True)
-                warmup.run_context_prefill_warmup(*steps, min(self.model_config.max_model_len, 1 << 15))
+        runner, steps = self.model_runner, (self.execute_model, self.sample_tokens)
+        if not (self.cache_config.enable_extensible_kv_cache or self.vllm_config.kernel_config.enable_jit_warmup):
+            warmup.warmup_kernels(runner, *steps)
+        if runner.is_encoder_decoder:
+            return
+        batch, length = runner.max_num_tokens, min(runner.max_model_len, _LONGEST_PROMPT)
+        with warmup.preserve_serving_state(runner):
+            warmup.run_mixed_prefill_decode_warmup(runner, *steps, batch, prefill_only_fallback=True)
+            if self.scheduler_config.enable_chunked_prefill:
+                for chunk in (_SHORT_CHUNK, batch):
+                    chunk = min(chunk, batch - warmup._num_draft_slots(runner), length // 2)
+                    warmup.run_context_prefill_warmup(_Chunked(runner, chunk), *steps, length - chunk - 1)
 
     def launched(self) -> set[str]:
         return record.kernels
