@@ -1,30 +1,101 @@
-"""Write a sweep's results into the support page, between its two markers."""
+"""Write the sweeps' results into the support page, between its markers."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-Cells = Mapping[tuple[str, int], Mapping[str, Any]]
+Row = Mapping[str, Any]
 
-# How far the tests verify each text model type. docs/support.md explains the words.
-VERIFIED = {
-    "engine": """llama granitemoe
-        mistral qwen2 qwen3 gemma2 gemma3_text phi3 granite cohere2 olmo2 olmo3 mixtral qwen2_moe
-        qwen3_moe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe gpt_oss llama4_text olmoe minimax_m2 qwen3_next
-        qwen3_5_text qwen3_5_moe_text nemotron_h granitemoehybrid gemma4_text qwen2_5_vl qwen3_vl_text""",
-    "loaders": "deepseek_v32 glm_moe_dsa deepseek_v4 deepseek_v41_text kimi_linear",
+# The classes of which a tiny checkpoint is tested, and its formats besides the plain one.
+# docs/support.md explains the words.
+_UNQUANTIZED = """MistralForCausalLM Qwen2ForCausalLM Gemma3ForCausalLM Phi3ForCausalLM GraniteForCausalLM
+Cohere2ForCausalLM Olmo2ForCausalLM MixtralForCausalLM DeepseekV2ForCausalLM Glm4MoeForCausalLM
+MiniMaxM2ForCausalLM Qwen3NextForCausalLM Qwen3_5MoeForCausalLM NemotronHForCausalLM
+GraniteMoeHybridForCausalLM Qwen2_5_VLForConditionalGeneration Qwen3VLForConditionalGeneration
+Qwen3_5ForConditionalGeneration Gemma3ForConditionalGeneration Llama4ForConditionalGeneration"""
+ENGINE = {
+    **dict.fromkeys(_UNQUANTIZED.split(), ()),
+    **dict.fromkeys(("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM"), ("fp8",)),
+    "LlamaForCausalLM": ("awq",),
+    "GptOssForCausalLM": ("mxfp4",),
 }
+LOADERS = {
+    **dict.fromkeys(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"), ("fp8",)),
+    **dict.fromkeys(("DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"), ("fp8",)),
+    "KimiK3ForConditionalGeneration": (),
+}
+# Only the language model inside these has run.
+LANGUAGE_MODEL = (
+    "Gemma4ForConditionalGeneration",
+    "KimiK25ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+)
+
+
+def format_of(model: Path) -> str | None:
+    config = json.loads((model / "config.json").read_bytes())
+    declared = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+    if (model / "hf_quant_config.json").exists():
+        return "modelopt"
+    return declared and declared["quant_method"]
 
 
 def verified(model: Path) -> str:
-    config = json.loads((model / "config.json").read_bytes())
-    model_type = config.get("text_config", config).get("model_type")
-    return next((level for level, types in VERIFIED.items() if model_type in types.split()), "built")
+    """The evidence of exactness that there is for the model's own class and format."""
+    (architecture, *_), format = (
+        json.loads((model / "config.json").read_bytes())["architectures"],
+        format_of(model),
+    )
+    for level, classes in (("engine", ENGINE), ("loaders", LOADERS)):
+        if architecture in classes:
+            return f"{level}, unquantized" if format and format not in classes[architecture] else level
+    if architecture in LANGUAGE_MODEL:
+        return "engine, text only" + ", unquantized" * bool(format)
+    return "none"
 
 
-def cell(cells: Cells, model: str, tp: int) -> str:
+def write_starts(
+    page: Path,
+    models: Sequence[Path],
+    sizes: Mapping[str, Sequence[int]],
+    cells: Mapping[tuple[str, str, int], Row],
+) -> None:
+    def starts(model: Path, gpu: str) -> str:
+        results = {tp: cells[model.name, gpu, tp]["result"] for tp in sizes[gpu]}
+        if len(kinds := set(results.values())) == 1:
+            return {"yes": "all", "no": "none"}.get(*kinds, "not checked")
+        yes, no, unchecked = (
+            ", ".join(str(tp) for tp in results if results[tp] == kind)
+            for kind in ("yes", "no", "not checked")
+        )
+        summary = f"not {no}" if no and len(no) < len(yes) and not unchecked else yes and f"only {yes}"
+        return "; ".join(filter(None, [summary, unchecked and f"not checked at {unchecked}"]))
+
+    counts = Counter(cells[m.name, gpu, tp]["result"] for m in models for gpu in sizes for tp in sizes[gpu])
+    summary = (
+        f"Of {counts.total():,} cells, {counts['yes']:,} start, {counts['no']} do not, "
+        f"and {counts['not checked']} are not checked."
+    )
+    rows = ([_name(m), format_of(m) or "", verified(m), *(starts(m, gpu) for gpu in sizes)] for m in models)
+    _write(page, "starts", summary, ["Model", "Format", "Exact", *sizes], rows)
+
+
+def write_weights(
+    page: Path, models: Sequence[Path], sizes: Sequence[int], cells: Mapping[tuple[str, int], Row]
+) -> None:
+    rows = [[_name(model), *(_share(cells, model.name, tp) for tp in sizes)] for model in models]
+    results = [text for row in rows for text in row[1:]]
+    summary = (
+        f"{len(results) - results.count('no')} of {len(results)} cells build; "
+        f"in {results.count('=')} of them the split is stock vLLM's."
+    )
+    _write(page, "weights", summary, ["Model", *map(str, sizes)], rows)
+
+
+def _share(cells: Mapping[tuple[str, int], Row], model: str, tp: int) -> str:
     """The largest rank over an even split of all that stock vLLM does not repeat at every size."""
     row = cells[model, tp]
     if "error" in row:
@@ -39,17 +110,11 @@ def cell(cells: Cells, model: str, tp: int) -> str:
     return f"**{percent}**" if percent > 110 else str(percent)
 
 
-def write_table(page: Path, models: Sequence[Path], sizes: Sequence[int], cells: Cells) -> None:
-    rows = [["Model", "Verified", *map(str, sizes)], ["---"] * (2 + len(sizes))]
-    rows += [
-        [m.name.split("--")[-1], verified(m), *(cell(cells, m.name, tp) for tp in sizes)] for m in models
-    ]
-    results = [text for row in rows[2:] for text in row[2:]]
-    lines = [
-        f"{len(results) - results.count('no')} of {len(results)} cells build and pass KV cache planning; "
-        f"{results.count('=')} of them need nothing from the plugin.",
-        "",
-        *(f"| {' | '.join(row)} |" for row in rows),
-    ]
-    between = r"(?<=<!-- sweep -->\n).*(?=<!-- end of sweep -->)"
+def _name(model: Path) -> str:
+    return model.name.split("--")[-1]
+
+
+def _write(page: Path, marker: str, summary: str, header: list[str], rows: Iterable[list[str]]) -> None:
+    lines = [summary, "", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])]
+    between = rf"(?<=<!-- {marker} -->\n).*(?=<!-- end of {marker} -->)"
     page.write_text(re.sub(between, lambda _: "\n".join(lines) + "\n", page.read_text(), flags=re.DOTALL))

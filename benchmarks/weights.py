@@ -1,6 +1,6 @@
-"""Build every model of a folder at every TP size on the dry H100, and plan its KV cache.
+"""Build every model of a folder at every TP size on the dry H100, at full depth, and weigh its ranks.
 
-    python benchmarks/sweep.py [--fetch] CONFIGS results.jsonl [--table docs/support.md]
+    python benchmarks/weights.py CONFIGS results.jsonl [--table docs/support.md]
 
 CONFIGS holds one folder a model, each with a config.json. Cells already in the results are skipped.
 """
@@ -11,7 +11,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support_table import write_table
+from support_table import write_weights
 
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.launcher import Launcher
@@ -56,30 +56,16 @@ def measure(launcher: Launcher, model: Path, tp: int) -> dict[str, object]:
     }
 
 
-def fetch(configs: Path) -> None:
-    from huggingface_hub import snapshot_download
-
-    for hub_id in Path(__file__).with_name("models.txt").read_text().split():
-        folder = configs / hub_id.replace("/", "--")
-        if not (folder / "config.json").exists():
-            snapshot_download(
-                hub_id, allow_patterns=["config.json", "hf_quant_config.json"], local_dir=folder
-            )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("configs", type=Path)
     parser.add_argument("results", type=Path, help="JSON lines, appended to")
-    parser.add_argument("--fetch", action="store_true", help="first download the configs of models.txt")
     parser.add_argument("--tp", type=int, nargs="+", default=SIZES)
     parser.add_argument("--only", default="*", help="a glob over the models' folder names")
     parser.add_argument("--retry", action="store_true", help="run the cells that failed again")
     parser.add_argument("--jobs", type=int, default=2, help="cells at once")
     parser.add_argument("--table", type=Path, help="a Markdown page whose generated table to replace")
     args = parser.parse_args()
-    if args.fetch:
-        fetch(args.configs)
     args.results.touch()
     cells = {(row["model"], row["tp"]): row for row in map(json.loads, args.results.read_text().splitlines())}
     models = sorted(path.parent for path in args.configs.glob(f"{args.only}/config.json"))
@@ -98,7 +84,7 @@ def main() -> None:
             with args.results.open("a") as results:
                 print(json.dumps(row), file=results)
     if args.table:
-        write_table(args.table, models, args.tp, cells)
+        write_weights(args.table, models, args.tp, cells)
 
 
 if __name__ == "__main__":

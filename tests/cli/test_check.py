@@ -43,7 +43,8 @@ def test_the_plugins_refusal_is_reported(command, llama):
     ran = command("check", llama, "-tp", 3, "--load-format", "sharded_state")
     assert ran.code == 1 and "holds shards that were cut for an even split" in ran.error
     assert ran.error.endswith(
-        "It does start without --load-format, or with --tensor-parallel-size 2, or with --tensor-parallel-size 4."
+        "It does start without --load-format, "
+        "or with --tensor-parallel-size 2, or with --tensor-parallel-size 4."
     )
 
 
@@ -59,7 +60,9 @@ def test_an_impossible_config(command, tmp_path):
 
 
 def test_a_config_past_a_limit(command, tmp_path):
-    ran = command("check", saved(tmp_path, {"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}))
+    ran = command(
+        "check", saved(tmp_path, {"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}})
+    )
     assert ran.code == 2 and "num_hidden_layers is 1,000,000,000" in ran.error and "1,024" in ran.error
 
 

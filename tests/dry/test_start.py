@@ -84,7 +84,7 @@ def test_a_collective_on_one_rank_only_is_a_hang(fails):
         if get_tp_group().rank == 2 and len(x) == 1:
             get_tp_group().all_reduce(x[:, :8])
 
-    words = r"would hang: rank 0 .*down_proj, where rank 2 issues all_reduce\(.* \[1, 8\]\).* in model.layers.0.mlp\."
+    words = r"would hang: rank 0 .*down_proj, where rank 2 issues all_reduce.* \[1, 8\].* model.layers.0.mlp"
     fails(1, words, DENSE, "-tp", 3, prepare=in_each_mlp(reduce))
 
 
@@ -95,7 +95,9 @@ def clear_a_row(layer, x):
 
 
 def test_a_tile_that_triton_cannot_make(fails):
-    fails(1, r"layers.0.mlp: Triton cannot compile clear: .*power of 2", DENSE, prepare=in_each_mlp(clear_a_row))
+    fails(
+        1, r"layers.0.mlp: Triton cannot compile clear: .*power of 2", DENSE, prepare=in_each_mlp(clear_a_row)
+    )
 
 
 def test_tensors_that_do_not_fit(fails):
@@ -134,7 +136,17 @@ def test_an_assertion_that_is_not_about_sizes_keeps_its_words(fails):
 
 def test_the_extensible_cache_is_set_up(fails):
     hybrid = sizes.QWEN3_5_27B | {"num_hidden_layers": 4}
-    fails(1, r"max_num_seqs \(1024\)", hybrid, "-tp", 3, "--gpu-memory-utilization", 0.075, "--max-num-seqs", 1024)
+    fails(
+        1,
+        r"max_num_seqs \(1024\)",
+        hybrid,
+        "-tp",
+        3,
+        "--gpu-memory-utilization",
+        0.075,
+        "--max-num-seqs",
+        1024,
+    )
 
 
 def test_weights_are_counted_after_repacking(start):
@@ -160,6 +172,28 @@ def test_a_tower_runs_if_there_is_a_processor(start, tmp_path):
     whole, bare = (start(each, "-tp", 3, "--dtype", "bfloat16", *length) for each in (model, tmp_path))
     assert not whole.notes and "towers were built and not run" in bare.notes[0]
     assert whole.collectives > bare.collectives
+
+
+def test_experts_of_one_group_are_repacked_for_humming(start, fails, dry):
+    def zero_points_agree():
+        import torch
+        from vllm.model_executor.layers.fused_moe.oracle import int_wna16
+
+        from vllm_tppad.patches.weights import humming
+
+        def converted(zero_points):
+            tensors = {"qweight": torch.zeros(3, 16, 8).byte(), "scales": None, "qzeros": zero_points}
+            return int_wna16._convert_moe_wna16_humming_tensors(tensors, has_zero_point=True)["zero_point"]
+
+        two_groups = torch.arange(48).byte().view(3, 8, 2)
+        expected = converted(two_groups)[..., :1]
+        humming.patches.install()
+        return converted(two_groups[..., :1].clone(memory_format=torch.contiguous_format)).equal(expected)
+
+    assert dry.run(zero_points_agree, 1) == [True]
+    command = sizes.QWEN3_30B_AWQ | {"num_hidden_layers": 1, "moe_intermediate_size": 512}, "-tp", 8
+    assert "one group wide" in start(*command).plan.ranks[0].corrections[0]
+    fails(1, "to view Byte as Int", *command, prepare=lambda: os.environ.update(VLLM_TPPAD="0"))
 
 
 def exchange_heads():

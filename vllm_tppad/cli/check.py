@@ -65,10 +65,10 @@ def check(
             f"That is an estimate, with {size(gpu.working_memory)} set aside for activations and CUDA graphs."
         )
     unchecked = sorted(started.kernels - contracts.TABLE.keys())
-    print(
-        f"{len(started.kernels) - len(unchecked)} of the {len(started.kernels)} compiled kernels launched have known "
-        f"demands, and all were met. {started.collectives:,} collectives matched between ranks."
-    )
+    known, launched = len(started.kernels) - len(unchecked), len(started.kernels)
+    print(f"Of {launched} compiled kernels launched, {known} have known demands, and those are met.")
+    if started.collectives:
+        print(f"The ranks agree on all {started.collectives:,} collectives compared.")
     if verbose:
         print(f"Launched with no known demands: {', '.join(unchecked) or 'none'}")
     print("It takes the GPUs' machine to have the CUDA toolkit and FlashInfer's kernels.", *started.notes)

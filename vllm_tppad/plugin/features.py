@@ -25,10 +25,11 @@ def with_any_layout() -> list[Feature]:
     """Stock vLLM can go wrong in these although every size divides."""
     from vllm_tppad.patches.expert_parallel import backend, kernels, limits, spares, views
     from vllm_tppad.patches.models import deepseek_v32, deepseek_v41, gemma3n, gpt_oss, kimi_k3, llama4
-    from vllm_tppad.patches.weights import marlin
+    from vllm_tppad.patches.weights import humming, marlin
 
     return [
         Feature("the order of Marlin's scales", marlin.patches, marlin.is_needed),
+        Feature("Humming's zero points", humming.patches, humming.is_needed),
         Feature(backend.VARIABLE, backend.patches, backend.is_needed),
         Feature("unequal counts of experts", kernels.patches, kernels.is_needed),
         Feature("spare experts", spares.patches, spares.is_needed),

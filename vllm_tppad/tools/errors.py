@@ -3,7 +3,8 @@
 import re
 
 _NEEDS_A_DEVICE = re.compile(
-    r"meta tensor|Meta kernel|'Meta' backend|device meta|NVIDIA driver|CUDA (GPUs|error)|allocate memory|^MemoryError",
+    r"meta tensor|Meta kernel|'Meta' backend|device meta|NVIDIA driver|CUDA (GPUs|error)"
+    r"|allocate memory|^MemoryError",
     re.I,
 )
 _NEEDS_MORE_HERE = re.compile(

@@ -9,9 +9,10 @@ from vllm_tppad.nogpu.start import record
 from vllm_tppad.nogpu.start.results import CannotTell, WouldFail
 
 # What each package raises over shapes and options. The libraries raise others over their toolchain.
-_CHECKS = {
+_CHECKS: dict[str, tuple[type[Exception], ...]] = {
     "vllm": (AssertionError, ValueError, RuntimeError, TypeError),
-    "vllm_tppad": (AssertionError, ValueError, RuntimeError),
+    "vllm_tppad": (Exception,),
+    "transformers": (ValueError,),
     "flashinfer": (AssertionError, ValueError),
     "humming": (AssertionError, ValueError),
 }

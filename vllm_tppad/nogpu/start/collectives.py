@@ -14,8 +14,9 @@ from vllm.v1.worker import gpu_worker
 
 from vllm_tppad.nogpu.start import record
 
-_NAMES = """all_reduce all_gather all_gather_into_tensor all_gather_single reduce_scatter reduce_scatter_tensor
-reduce_scatter_single all_to_all all_to_all_single broadcast gather scatter reduce send recv isend irecv"""
+_NAMES = """all_reduce all_gather all_gather_into_tensor all_gather_single all_to_all all_to_all_single
+reduce_scatter reduce_scatter_tensor reduce_scatter_single broadcast gather scatter reduce
+send recv isend irecv"""
 OF_TORCH = {getattr(distributed, name) for name in _NAMES.split() if hasattr(distributed, name)}
 
 
@@ -83,7 +84,7 @@ class Nccl:
 
 
 def install(ranks: Sequence[int], per_stage: int) -> None:
-    """Before the ranks fork. What later shapes depend on is really exchanged: block counts, and stages' objects."""
+    """Before the ranks fork. What later shapes depend on is really exchanged between them."""
     for name, method in vars(Nccl).items():
         if inspect.isfunction(method):
             setattr(PyNcclCommunicator, name, method)

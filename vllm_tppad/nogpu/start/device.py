@@ -86,7 +86,7 @@ def _live_bytes(device: torch.device | None = None) -> int:
 
 
 def install() -> None:
-    trace_rules.get_torch_obj_rule_map()  # dynamo lists torch's functions once, and would reject our stand-ins
+    trace_rules.get_torch_obj_rule_map()  # dynamo lists torch's functions once, and rejects stand-ins
     driver.silence_streams()
     torch_utils._current_stream_tls.value = driver.Idle()
     torch.accelerator.device_index = torch.cuda.device = type("Device", (nullcontext,), {})

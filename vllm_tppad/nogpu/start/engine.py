@@ -10,7 +10,8 @@ from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.v1.engine.core import EngineCore
 
 from vllm_tppad.nogpu.dry import build
-from vllm_tppad.nogpu.start import deep_ep, device, libraries, triton_kernels, worker
+from vllm_tppad.nogpu.launcher import RankTraceback
+from vllm_tppad.nogpu.start import causes, device, libraries, worker
 from vllm_tppad.nogpu.start.executor import DistinctRanks
 from vllm_tppad.nogpu.start.results import Started, Weights
 from vllm_tppad.patches.config.metadata import layouts_of
@@ -35,23 +36,29 @@ def even_without_a_processor(original: Callable[..., bool], self: ModelConfig) -
 
 
 @patches.wrap("vllm.v1.core.block_pool:BlockPool.__init__", "num_gpu_blocks")
-def with_few_blocks(original: Callable[..., None], self: Any, num_gpu_blocks: int, *args: Any, **kwargs: Any) -> None:
+def with_few_blocks(
+    original: Callable[..., None], self: Any, num_gpu_blocks: int, *args: Any, **kwargs: Any
+) -> None:
     """The scheduler makes an object for each, and is given no request."""
     original(self, min(num_gpu_blocks, 2), *args, **kwargs)
 
 
 def start(configure: Configure, kv_bytes: Callable[[VllmConfig, list[Weights]], int]) -> Started:
     """`kv_bytes` gives the memory for a rank's cache, from the weights of its replicas."""
-    deep_ep.install()
     libraries.install()
     patches.install()
     config, notes = _configure(configure)
-    for part in (device, triton_kernels, worker):
-        part.install()
+    device.install()
+    worker.install()
     ranks = distinct_ranks(config)
-    executor = DistinctRanks(config, ranks, lambda weights: kv_bytes(config, weights))
-    engine = EngineCore(config, lambda config: executor, collect_stats=False)  # type: ignore[arg-type]
-    executor.call("first_steps")
+    try:
+        executor = DistinctRanks(config, ranks, lambda weights: kv_bytes(config, weights))
+        engine = EngineCore(config, lambda config: executor, collect_stats=False)  # type: ignore[arg-type]
+        executor.call("first_steps")
+    except Exception as error:
+        if isinstance(error.__cause__, RankTraceback) or (cause := causes.judge(error)) is error:
+            raise  # a rank has judged its own
+        raise cause from error
 
     cache = engine.scheduler.kv_cache_config  # type: ignore[attr-defined]
     allocated = cache.num_blocks * max((stage.bytes_per_block for stage in cache.pipeline_stages), default=0)
@@ -65,7 +72,7 @@ def start(configure: Configure, kv_bytes: Callable[[VllmConfig, list[Weights]], 
 
 
 def distinct_ranks(config: VllmConfig) -> list[int]:
-    """Those of each pipeline stage, in the first data-parallel replica and, if they share experts, the last."""
+    """Those of each pipeline stage, in the first and the last of the replicas that share experts."""
     parallel = config.parallel_config
     in_stage = {0}.union(*(layout.distinct_ranks() for layout in layouts_of(config)))
     stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)

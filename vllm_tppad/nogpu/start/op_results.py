@@ -1,4 +1,4 @@
-"""What the compiled ops return that have no working meta kernel. Each is given its arguments by the schema's names."""
+"""The results of compiled ops that have no working meta kernel, from their arguments by name."""
 
 from collections.abc import Callable
 from typing import Any

@@ -88,7 +88,9 @@ class Worker(dry.Worker):
     def first_steps(self) -> None:
         """What warm-up may leave out, now that workspaces can no longer grow."""
         runner, steps = self.model_runner, (self.execute_model, self.sample_tokens)
-        if not (self.cache_config.enable_extensible_kv_cache or self.vllm_config.kernel_config.enable_jit_warmup):
+        if not (
+            self.cache_config.enable_extensible_kv_cache or self.vllm_config.kernel_config.enable_jit_warmup
+        ):
             warmup.warmup_kernels(runner, *steps)
         if runner.is_encoder_decoder:
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from vllm_tppad.patches.config.metadata import layout_of, models_of
@@ -11,7 +11,7 @@ from vllm_tppad.patching import Patches
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 MOE = "vllm.model_executor.layers.fused_moe"
@@ -20,23 +20,25 @@ patches = Patches()
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
-    return any(_may_be_one_group_wide(config, vllm_config) for config in models_of(vllm_config))
+    return any(width == group_size for width, group_size in grouped_expert_widths(vllm_config))
 
 
-def _may_be_one_group_wide(model_config: ModelConfig, vllm_config: VllmConfig) -> bool:
+def grouped_expert_widths(vllm_config: VllmConfig) -> Iterator[tuple[int, int]]:
+    """Each rank's width of experts that are quantized in groups, with the group size."""
     from vllm_tppad.layout.layout import Layout
     from vllm_tppad.patches.config import sizes
 
     parallel = vllm_config.parallel_config
-    if not model_config.is_moe or model_config.quantization is None or parallel.enable_expert_parallel:
-        return False
-    layout = layout_of(model_config) or Layout(
-        sizes.describe(model_config, vllm_config), parallel.tensor_parallel_size, parallel.data_parallel_size
-    )
-    format = layout.model.format("experts")
-    in_groups = format.columns > format.rows  # and not in square blocks
-    experts = [axis for axis in layout.model.axes if axis.kind == "experts"]
-    return in_groups and any(format.columns in layout.widths(axis, 0) for axis in experts)
+    for config in models_of(vllm_config):
+        if not config.is_moe or config.quantization is None or parallel.enable_expert_parallel:
+            continue
+        layout = layout_of(config) or Layout(
+            sizes.describe(config, vllm_config), parallel.tensor_parallel_size, parallel.data_parallel_size
+        )
+        format = layout.model.format("experts")
+        if format.columns > format.rows:  # and not in square blocks
+            for axis in (axis for axis in layout.model.axes if axis.kind == "experts"):
+                yield from ((width, format.columns) for width in layout.widths(axis, 0))
 
 
 @patches.wrap(f"{MOE}.oracle.int_wna16:marlin_moe_permute_scales", "s", "size_k", "size_n", "group_size")

@@ -1,0 +1,55 @@
+"""Libraries that compile kernels at run time. Their Python runs, and calls of compiled code are recorded."""
+
+import functools
+import inspect
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from vllm_tppad import contracts
+from vllm_tppad.nogpu.start import record
+from vllm_tppad.nogpu.start.libraries import (
+    compiled,
+    cute,
+    deep_ep,
+    deep_gemm,
+    flashinfer,
+    humming,
+    tilelang,
+    triton,
+)
+
+_ON_IMPORT = {
+    "cutlass.cute": cute.install,
+    "flashinfer": flashinfer.install,
+    "flashinfer.gdn_kernels.delta_rule_dsl.custom_compile_cache": flashinfer.skip_ptx_check,
+    "flashinfer.mla._sparse_mla_sm120._prepared": flashinfer.install_sparse_mla,
+    "humming.ops": humming.install,
+    "vllm.utils.deep_gemm": deep_gemm.install,
+}
+
+
+def install() -> None:
+    """Before the config is made, since vLLM keeps what it then finds."""
+    for library in (deep_ep, tilelang, triton):
+        library.install()
+    for module, stand_in in _ON_IMPORT.items():
+        wrapt.register_post_import_hook(stand_in, module)
+    for name in contracts.TABLE:
+        if "::" not in name:  # not a torch op
+            wrapt.register_post_import_hook(functools.partial(_check_calls, name), name.partition(":")[0])
+
+
+def _check_calls(name: str, module: ModuleType) -> None:
+    owner, attribute, function = wrapt.resolve_path(module, name.partition(":")[2])
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        with record.checked_call(name, call.arguments):
+            return function(*args, **kwargs)
+
+    compiled.replace(owner, attribute, checked)

@@ -1,0 +1,38 @@
+"""What every library's stand-in is made of."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from vllm_tppad.nogpu.start import record
+
+
+class Compiled:
+    """A compiled module or function. A call returns nothing, unless `results` has its name."""
+
+    def __init__(self, name: str, results: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        self._name, self._results = name, results or {}
+
+    def __getattr__(self, name: str) -> "Compiled":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Compiled(f"{self._name}.{name}", self._results)
+
+    __getitem__ = __getattr__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, torch.Tensor | tuple) for value in (*args, *kwargs.values())):
+            record.launch(self._name, {})
+        result = self._results.get(self._name.rpartition(".")[2])
+        return result and result(*args, **kwargs)
+
+
+def replace(owner: object, name: str, replacement: object) -> None:
+    """Also in the modules that have imported it by name."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is original:
+            setattr(module, name, replacement)
