@@ -1,6 +1,7 @@
 """Attention kernels, and those that prepare their queries and caches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from vllm_tppad.contracts.contract import Demand, contracts, divides, either
@@ -26,7 +27,10 @@ def _paged_kv_heads(kv_cache: Any, kv_layout: str) -> int:
     return int(keys.shape[-3 if kv_layout == "HND" else -2])
 
 
-_PAGED_TERMS = {"heads": lambda query: query.shape[-2], "kv_heads": _paged_kv_heads}
+_PAGED_TERMS: dict[str, Callable[..., Any]] = {
+    "heads": lambda query: query.shape[-2],
+    "kv_heads": _paged_kv_heads,
+}
 
 CONTRACTS = [
     *contracts(

@@ -114,7 +114,7 @@ def install(ranks: Sequence[int], per_stage: int) -> None:
     def exchange(value: int) -> dict[int, int]:
         values[ranks.index(distributed.get_rank())] = value
         everyone.wait()
-        by_rank = dict(zip(ranks, values, strict=True))
+        by_rank = dict(zip(ranks, values[:], strict=True))
         everyone.wait()
         return by_rank
 

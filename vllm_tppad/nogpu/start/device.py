@@ -16,7 +16,7 @@ from vllm_tppad.nogpu.dry.platform import GPU, DryGpu
 from vllm_tppad.nogpu.start.tensors import address_of, placeholders
 
 # The cache's memory is planned apart, so to vLLM's own measurements the GPU is always empty.
-_ANSWERS = {
+_ANSWERS: dict[str, Any] = {
     **dict.fromkeys(("get_memory_info", "mem_get_info"), (GPU.memory, GPU.memory)),
     **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
     **dict.fromkeys(("_lazy_init", "set_device", "set_device_index", "manual_seed_all")),

@@ -103,7 +103,7 @@ def _configure(configure: Configure) -> tuple[VllmConfig, list[str]]:
     vars(config).update(dict.fromkeys(_CONNECTORS))
     config.kernel_config.enable_flashinfer_autotune = False  # there is nothing to time
     parallel.worker_cls = f"{worker.__name__}.Worker"
-    for loading in filter(None, (config.load_config, speculative and speculative.draft_load_config)):
+    for loading in filter(None, (config.load_config, speculative.draft_load_config if speculative else None)):
         loading.load_format, loading.model_loader_extra_config = "dummy", {}
     return config, notes
 

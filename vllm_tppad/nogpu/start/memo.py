@@ -33,7 +33,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _key(values: tuple[Any, ...] | list[Any]) -> tuple[Hashable, ...]:
-    key: list[Hashable] = []
+    key: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor) and value.is_meta:
             key.append((value.shape, value.stride(), value.dtype))

@@ -28,6 +28,7 @@ from vllm_tppad.patching import Patches
 
 _SHORT_CHUNK = 100  # tokens; some backends take it for a decode, though their decode kernels stop at 64
 _LONGEST_PROMPT = 1 << 17
+_NOT_COMPILED: Any = SimpleNamespace(skip_compiled=True)
 
 patches = Patches()
 
@@ -100,7 +101,8 @@ class Worker(dry.Worker):
             if self.scheduler_config.enable_chunked_prefill:
                 for chunk in (_SHORT_CHUNK, batch):
                     chunk = min(chunk, batch - warmup._num_draft_slots(runner), length // 2)
-                    warmup.run_context_prefill_warmup(_Chunked(runner, chunk), *steps, length - chunk - 1)
+                    chunked: Any = _Chunked(runner, chunk)
+                    warmup.run_context_prefill_warmup(chunked, *steps, length - chunk - 1)
 
     def launched(self) -> set[str]:
         return record.kernels
@@ -124,7 +126,7 @@ def install() -> None:
     torch.compiler.set_stance("force_eager")
     TorchCompileWithNoGuardsWrapper.__init__ = lambda *args, **kwargs: None
     decorators.is_forward_context_available = lambda: True
-    decorators.get_forward_context = lambda: SimpleNamespace(skip_compiled=True)
+    decorators.get_forward_context = lambda: _NOT_COMPILED
     compiler_interface.trigger_inductor_lazy_init = JitWarmupRegistry.warmup = lambda *args: None
     patches.install()
 
