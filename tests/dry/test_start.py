@@ -196,6 +196,19 @@ def test_experts_of_one_group_are_repacked_for_humming(start, fails, dry):
     fails(1, "to view Byte as Int", *command, prepare=lambda: os.environ.update(VLLM_TPPAD="0"))
 
 
+@pytest.mark.slow
+def test_mxfp4_experts_fill_tritons_tile_on_hopper(start, fails):
+    def allow_half_a_tile():
+        from vllm_tppad.layout import kernels
+
+        kernels.HOPPER_MXFP4_COLUMNS = 64
+
+    model = sizes.sizes("GptOssForCausalLM", "gpt_oss", 2, 2880, 64, 8, 2880, 201088, head_dim=64)
+    model |= {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}}
+    start(model, "-tp", 24)
+    fails(1, "Triton cannot compile _matmul_ogs.*BLOCK_N", model, "-tp", 24, prepare=allow_half_a_tile)
+
+
 def exchange_heads():
     from vllm_tppad.patches.config import decide
 

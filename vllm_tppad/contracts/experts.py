@@ -7,6 +7,9 @@ from vllm_tppad.contracts.linear import MARLIN, NVFP4_GROUPS
 # this demand, because vLLM raises for it while it prepares the weights.
 NVFP4_COLUMNS = 64
 TRTLLM_COLUMNS = 128
+# On Hopper, gate and up must fill a tile of 256 (triton_kernels, _matmul_ogs and compute_block_n). No entry
+# has this either: Triton asserts it while it traces the kernel.
+HOPPER_MXFP4_COLUMNS = 128
 LOW_LATENCY_HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 LOW_LATENCY_TOP_K = 11
 _DEEPSEEK_FP8 = 1  # in FlashInfer's Fp8QuantizationType

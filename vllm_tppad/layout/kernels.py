@@ -6,7 +6,7 @@ Serving, the start-up line, `plan` and `check` all get an expert's format from h
 from dataclasses import dataclass, replace
 
 from vllm_tppad.contracts.attention import SPARSE_HEAD_COUNTS
-from vllm_tppad.contracts.experts import NVFP4_COLUMNS
+from vllm_tppad.contracts.experts import HOPPER_MXFP4_COLUMNS, NVFP4_COLUMNS
 from vllm_tppad.layout.quantization import PLAIN_EXPERTS_SM100, TRITON_FP8, Format, Quantization
 
 _FP8_CAPABILITY = (8, 9)  # below it, FP8 experts run on Marlin
@@ -31,6 +31,8 @@ class Kernels:
             return self._fp8(format)
         if format.refined_by and self.moe_backend not in ("auto", "triton", "humming"):
             return replace(format, refined_by=None, refined_after="dropping --moe-backend")
+        if quantization.method in ("mxfp4", "gpt_oss_mxfp4") and major == 9:
+            return replace(format, least=HOPPER_MXFP4_COLUMNS)
         if quantization.nvfp4_activations and gated and major >= 10:
             # On a B200 vLLM prefers TRT-LLM's kernel, which pads for itself.
             swizzled = self.moe_backend in _SWIZZLING_BACKENDS or (self.moe_backend == "auto" and major > 10)

@@ -1,6 +1,7 @@
 """Whether `vllm serve` will start, found by starting its engine on the dry GPU."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from vllm_tppad.tools.text import size
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_ABOUT_THE_SPLIT = re.compile("divisible|parallel size", re.I)  # in the errors of vLLM itself
 _POSITIVE = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size", "vocab_size")
 
 
@@ -44,11 +46,12 @@ def check(dry: Launcher, gpu: gpus.Gpu, flags: list[str], step: machine.Step) ->
         raise
     except CannotTell as error:
         raise Failure(f"Cannot tell without a GPU. {one_line(error)}") from error
-    except (Refused, WouldFail) as error:
-        failure = will_not_start(one_line(error))
-        raise (BadSplit(str(failure), code=1) if failure.code == 1 else failure) from error
     except Exception as error:
-        raise will_not_start(one_line(error)) from error
+        failure = will_not_start(one_line(error))
+        about_the_split = isinstance(error, Refused | WouldFail) or _ABOUT_THE_SPLIT.search(str(error))
+        raise (
+            BadSplit(str(failure), code=1) if about_the_split and failure.code == 1 else failure
+        ) from error
 
 
 def _start(gpu: gpus.Gpu, flags: list[str]) -> tuple[Deployment, Started]:

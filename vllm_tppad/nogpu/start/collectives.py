@@ -35,8 +35,10 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     if all(tensor.is_cpu for tensor in tensors):
         record.collective(function.__name__, ranks)  # pickled objects may differ in size
         return function(*args, **kwargs)
-    if given.get("input_split_sizes") or function is distributed.gather:  # ranks may differ by design
-        tensors = []
+    if by_rank := [side for side in ("output", "input") if given.get(f"{side}_split_sizes")]:
+        tensors = [given[side].new_empty(given[side].shape[1:]) for side in by_rank]  # only a row is alike
+    elif function is distributed.gather:  # only one rank has the list
+        tensors = [given["tensor"]]
     record.collective(function.__name__, ranks, *tensors)
     return Done()
 

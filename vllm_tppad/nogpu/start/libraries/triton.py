@@ -1,5 +1,6 @@
 """Triton's launches. A layer's kernel is traced for the GPU, which checks its tiles, and is not compiled."""
 
+import ast
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -53,7 +54,7 @@ def _launch(self: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: An
             except CompilationError as error:
                 while isinstance(error.__cause__, CompilationError):
                     error = error.__cause__
-                cause = error.error_message or error.__cause__
+                cause = error.error_message or error.__cause__ or ast.unparse(error.node)
                 raise WouldFail(f"In {layer}: Triton cannot compile {self.__name__}: {cause}") from error
     return _COMPILED
 
