@@ -25,6 +25,6 @@ def command(launcher, monkeypatch, capsys, tmp_path_factory):
         out, err = capsys.readouterr()
         errors = [line for line in err.splitlines() if not line.endswith("...")]  # not progress
         assert len(errors) == (code != 0), err
-        return SimpleNamespace(code=code, out=out, error="".join(errors))
+        return SimpleNamespace(code=code, out=out, err=err, error="".join(errors))
 
     return run

@@ -15,6 +15,7 @@ def test_an_uneven_size_will_start(command, llama):
     ran = command("check", llama, "-tp", 3, "--max-model-len", "8k", "--port", 9000)
     assert ran.code == 0
     assert "will start at TP 3 on H100" in ran.out and "does not divide" in ran.out
+    assert "The profile run..." in ran.err and "Warm-up and graph capture..." in ran.err
     assert "FLASH_ATTN" in ran.out and "may take 8,000" in ran.out
 
 

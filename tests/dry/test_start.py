@@ -209,6 +209,16 @@ def test_mxfp4_experts_fill_tritons_tile_on_hopper(start, fails):
     fails(1, "Triton cannot compile _matmul_ogs.*BLOCK_N", model, "-tp", 24, prepare=allow_half_a_tile)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "length"),
+    [("HuggingFaceTB/SmolVLM-256M-Instruct", 4096), ("sentence-transformers/all-MiniLM-L6-v2", 256)],
+)
+def test_a_real_processor_and_a_model_with_no_cache(start, model, length):
+    started = start(model, "-tp", 5, "--max-model-len", length, "--enable-sleep-mode")
+    assert started.collectives and not started.notes
+
+
 def exchange_heads():
     from vllm_tppad.patches.config import decide
 

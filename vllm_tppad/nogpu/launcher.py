@@ -16,11 +16,10 @@ import cloudpickle
 
 from vllm_tppad import nogpu
 from vllm_tppad.envs import PLATFORM
+from vllm_tppad.nogpu.progress import STEP
 
 Result = TypeVar("Result")
 Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, str]]
-
-STEP = "step"  # in the place of a traceback: the value is news of progress, and the result is still to come
 
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _ONE_MACHINE = {
@@ -83,7 +82,7 @@ class Launcher:
         return self._results(calls)
 
     def watch(self, function: Callable[[], Result], on_step: Callable[[str], None]) -> Result:
-        """`function()` in one process, whose calls of `parent.report` go to `on_step`."""
+        """`function()` in one process, whose calls of `progress.report` go to `on_step`."""
         with self._process((function, (), {})) as pipe:
             return _receive(pipe, on_step)
 

@@ -18,7 +18,7 @@ import cloudpickle
 
 from vllm_tppad import nogpu
 from vllm_tppad.envs import PLATFORM
-from vllm_tppad.nogpu.launcher import STEP
+from vllm_tppad.nogpu import progress
 
 _ENGINE = (
     "vllm.entrypoints.llm",
@@ -33,15 +33,6 @@ _ENGINE = (
     "vllm.v1.worker.gpu.model_runner",
     "vllm_tppad.nogpu.engine",
 )
-
-
-_caller: Connection | None = None
-
-
-def report(step: str) -> None:
-    """In a launcher's process: tell the caller how far the call has come."""
-    if _caller:
-        _caller.send((step, STEP))
 
 
 def warm_up(platform: str, imports: list[str]) -> None:
@@ -76,14 +67,13 @@ def serve(control: socket.socket) -> None:
 
 def answer(descriptor: int, stdout: int, stderr: int) -> None:
     """Make one call, then wait to be killed, since other ranks may still be reading from this one."""
-    global _caller
     sys.warnoptions.append("ignore:resource_tracker")
     resource_tracker.ensure_running()  # outside our group, so it survives to free the workers' shared memory
     os.setpgrp()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
-    caller = _caller = Connection(descriptor)
+    caller = progress.caller = Connection(descriptor)
     caller.send((os.getpid(), None))
     folder, sys.path[:], env, call = caller.recv()
     watcher = threading.Thread(target=end_with, args=[caller], daemon=True)

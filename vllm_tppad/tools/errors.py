@@ -20,13 +20,13 @@ class Failure(Exception):
         self.code = code
 
 
-def will_not_start(error: str, preface: str = "") -> Failure:
+def will_not_start(error: str) -> Failure:
     """A dry build's error is the one that `vllm serve` would give, unless it comes from this machine."""
     if _NEEDS_A_DEVICE.search(error):
         return Failure(f"Cannot tell without a GPU. {error}")
     if _NEEDS_MORE_HERE.search(error):
         return Failure(f"Cannot tell, since this machine lacks a file or a package. {error}")
-    return Failure(f"It will not start. {preface}{error}", code=1)
+    return Failure(f"It will not start. {error.removeprefix('vllm-tppad: ')}", code=1)
 
 
 def one_line(error: BaseException) -> str:

@@ -49,6 +49,9 @@ class DryGpu(NonNvmlCudaPlatform):
     def is_fully_connected(cls, physical_device_ids: list[int]) -> bool:
         return GPU.interconnect == "NVLink"
 
+    def is_cumem_allocator_available(self) -> bool:
+        return True  # its extension needs the real driver to load
+
     @classmethod
     def is_confidential_compute(cls) -> bool:
         return False

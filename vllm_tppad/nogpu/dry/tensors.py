@@ -1,5 +1,6 @@
 """Put the tensors that vLLM means for a GPU on another device."""
 
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 LARGE = 1 << 22  # elements
+_WRITABLE = 2 << 30  # bytes
 
 
 class Redirect(TorchFunctionMode):
@@ -31,8 +33,15 @@ class Redirect(TorchFunctionMode):
         elif function in (torch.empty, torch.zeros) and self.device.type == "meta":
             shaped = function(*args, **{**kwargs, "device": "meta"})
             if shaped.numel() > LARGE and str(kwargs.get("device") or torch.get_default_device()) == "cpu":
-                return torch.zeros((), dtype=shaped.dtype, device="cpu").expand(shaped.shape)
+                return _untouched_zeros(shaped)
         return function(*args, **kwargs)
+
+
+def _untouched_zeros(like: torch.Tensor) -> torch.Tensor:
+    """Its pages take memory only once they are written, as a processor's are. A huge table's never are."""
+    if like.nbytes > _WRITABLE:
+        return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+    return torch.frombuffer(mmap.mmap(-1, like.nbytes), dtype=like.dtype).view(like.shape)
 
 
 def _is_cuda(value: object) -> bool:

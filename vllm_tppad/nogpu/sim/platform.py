@@ -60,6 +60,9 @@ class SimulatedGpu(DryGpu):
     def get_device_communicator_cls(cls) -> str:
         return "vllm_tppad.nogpu.sim.communicator.GlooCommunicator"
 
+    def is_cumem_allocator_available(self) -> bool:
+        return False
+
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False

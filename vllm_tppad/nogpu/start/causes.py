@@ -23,6 +23,8 @@ def judge(error: Exception) -> Exception:
     """The error, if it came of shapes and options alone. Otherwise `CannotTell`, with its words."""
     if isinstance(error, Refused | WouldFail | CannotTell):
         return error
+    if isinstance(error.__cause__, Exception) and isinstance(cause := judge(error.__cause__), CannotTell):
+        return cause
     if not (place := _innermost(error.__traceback__)):
         return CannotTell(repr(error))
     module, code = place.tb_frame.f_globals["__name__"], place.tb_frame.f_code

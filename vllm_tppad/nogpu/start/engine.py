@@ -1,5 +1,6 @@
 """Start vLLM's engine on the dry GPU. This runs in a launcher's process, which is of no use afterwards."""
 
+import textwrap
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -90,7 +91,7 @@ def _configure(configure: Configure) -> tuple[VllmConfig, list[str]]:
             MultiModalBudget(with_tokenizer, MULTIMODAL_REGISTRY, enable_cache=False)
             config = with_tokenizer
         except Exception as error:
-            cause = " ".join(repr(error).split())[:200]
+            cause = textwrap.shorten(str(error), 120, placeholder="...")
             notes.append(f"The towers were built and not run, since no processor could be loaded: {cause}")
             _without_processor(config)
     parallel, speculative = config.parallel_config, config.speculative_config

@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_tppad.nogpu import parent
+from vllm_tppad.nogpu import parent, progress
 from vllm_tppad.nogpu.dry import build, world
 from vllm_tppad.nogpu.launcher import RankTraceback
 from vllm_tppad.nogpu.start import causes, collectives, record, tensors
@@ -80,7 +80,7 @@ class DistinctRanks(Executor):
     def call(self, method: str, *args: Any, **kwargs: Any) -> dict[int, Any]:
         """Each built rank's answer, once their collectives are found to match."""
         if method in _STAGES:
-            parent.report(_STAGES[method])
+            progress.report(_STAGES[method])
         for pipe in self.pipes.values():
             pipe.send_bytes(cloudpickle.dumps((method, args, kwargs)))
         answers, issued = {}, {}

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.fx.experimental import _config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._pytree import tree_leaves, tree_map
@@ -71,7 +72,12 @@ class AsCuda(TorchFunctionMode):
             kwargs = {**kwargs, "device": _device.CURRENT_DEVICE}
         if function in _MOVES or "device" in kwargs or "pin_memory" in kwargs:
             return _place(function, args, kwargs)
-        result = memo.call(function, args, kwargs)
+        try:
+            result = memo.call(function, args, kwargs)
+        except NotImplementedError:  # indexing by a mask, which is then taken to be all true
+            record.read()
+            with _config.patch(meta_nonzero_assume_all_nonzero=True):
+                result = function(*args, **kwargs)
         if getattr(function, "__name__", "") in _FALSE and isinstance(result, Tensor):
             result.reads_as = 0
         return result

@@ -44,6 +44,11 @@ class _Chunked:
 
 
 class Worker(dry.Worker):
+    def init_device(self) -> None:
+        super().init_device()
+        self.init_snapshot = gpu_worker.MemorySnapshot(device=self.device)
+        self.init_free_memory = self.requested_memory = self.init_snapshot.free_memory
+
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with dry.without_tokenizer(self.model_config):
             gpu_worker.Worker.load_model(self)
@@ -77,8 +82,6 @@ class Worker(dry.Worker):
 
     def determine_available_memory(self) -> int:
         """vLLM's profile run. With the cache's size given, it measures nothing."""
-        self.init_snapshot = gpu_worker.MemorySnapshot(device=self.device)
-        self.init_free_memory = self.requested_memory = self.init_snapshot.free_memory
         self.cache_config.kv_cache_memory_bytes = self.cache_config.kv_cache_memory_bytes or 1
         return super().determine_available_memory()
 
