@@ -127,7 +127,7 @@ def test_per_layer_settings_are_cut_with_the_layers():
 
 
 def test_a_model_too_large_for_the_machine_is_refused_before_its_weights_are_needed(command, tmp_path):
-    ran = command("verify", saved(tmp_path, LLAMA_70B | {"intermediate_size": 2**22}), "-tp", 3)
+    ran = command("verify", saved(tmp_path, LLAMA_70B | {"intermediate_size": 2**20}), "-tp", 3)
     assert ran.code == 2 and "Too large for this machine" in ran.error and "--layers" in ran.error
 
 
