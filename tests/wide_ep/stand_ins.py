@@ -4,7 +4,6 @@ Each asserts what the kernel's own source asserts (DeepEP: csrc/legacy/buffer.hp
 DeepGEMM: csrc/apis/gemm.hpp), and fills the rows that the kernel leaves unwritten with NaN.
 """
 
-import importlib
 import inspect
 import os
 import sys
@@ -14,8 +13,9 @@ from importlib.util import module_from_spec
 import torch
 import torch.distributed as dist
 
+from vllm_tppad.nogpu.stand_ins.deep_ep import show_to_vllm
+
 FP8 = torch.float8_e4m3fn
-MOE = "vllm.model_executor.layers.fused_moe"
 TILE = 128
 
 given = {}  # what vLLM last passed to a kernel, noted before any assertion
@@ -195,15 +195,8 @@ def install_deep_ep(**contents):
 
 
 def install_in_vllm():
-    """A warm parent imported vLLM before there was a `deep_ep`. Catch up on what it left out."""
-    from vllm.model_executor.layers.fused_moe import all2all_utils
-    from vllm.utils import import_utils
-
     install_deep_ep()
-    import_utils._has_module.cache_clear()
-    for name in ("deepep_ll", "deepep_ht"):
-        module = importlib.import_module(f"{MOE}.prepare_finalize.{name}")
-        vars(all2all_utils).update({k: v for k, v in vars(module).items() if k.upper().startswith("DEEPEP")})
+    show_to_vllm()
 
 
 def install_on_cpu_ranks():

@@ -62,17 +62,15 @@ def _start(gpu: gpus.Gpu, flags: list[str]) -> tuple[Deployment, Started]:
         arguments = serve_flags.parse(flags)
     except Exception as error:
         raise Failure(one_line(error)) from error
-    deployments = []
-
-    def configure(**options: Any) -> "VllmConfig":
-        config = serve_flags.configure(arguments, **options)
-        deployments.append(_deployment(config))
-        machine.gpu_count(deployments[0].split.gpus)
-        _check_possible(config.model_config.hf_text_config.to_dict())
-        return config
-
-    started = engine.start(configure, lambda config, weights: _kv_bytes(gpu, deployments[0], config, weights))
-    return deployments[0], started
+    engine.prepare()
+    config = serve_flags.configure(arguments)
+    deployment = _deployment(config)
+    machine.gpu_count(deployment.split.gpus)
+    _check_possible(config.model_config.hf_text_config.to_dict())
+    with_tokenizer = functools.partial(serve_flags.configure, arguments, skip_tokenizer_init=False)
+    return deployment, engine.start(
+        config, with_tokenizer, functools.partial(_kv_bytes, gpu, deployment, config)
+    )
 
 
 def _deployment(config: "VllmConfig") -> Deployment:

@@ -32,14 +32,18 @@ def built(config: VllmConfig, rank: int = 0, device: str = "meta") -> Iterator["
         config.speculative_config.draft_load_config.load_format = "dry"
     wrapper = WorkerWrapperBase(global_rank=rank)
     with Redirect(torch.device(device)), set_current_vllm_config(config):
-        wrapper.init_worker(
-            [{"vllm_config": config, "rank": rank, "local_rank": 0, "distributed_init_method": ""}]
-        )
+        init_worker(wrapper, config, rank)
         wrapper.init_device()
         with without_tokenizer(config.model_config):
             wrapper.load_model()
         current_platform.update_block_size_for_backend(config)
         yield wrapper.worker
+
+
+def init_worker(wrapper: WorkerWrapperBase, config: VllmConfig, rank: int) -> None:
+    wrapper.init_worker(
+        [{"vllm_config": config, "rank": rank, "local_rank": 0, "distributed_init_method": ""}]
+    )
 
 
 class Worker(gpu_worker.Worker):

@@ -17,15 +17,13 @@ from vllm_tppad.nogpu.dry.platform import GPU
 
 _NEED_A_GPU = (
     flashinfer_all_reduce.FlashInferAllReduce,
+    pynccl.PyNcclCommunicator,
     symm_mem.SymmMemCommunicator,
 )
 
 
-def join(parallel: ParallelConfig, rank: int, nccl: bool = False) -> None:
-    """After this, vLLM sets up its groups and communicators as usual, and their collectives do nothing.
-
-    With `nccl`, the caller has a stand-in for that communicator.
-    """
+def join(parallel: ParallelConfig, rank: int) -> None:
+    """After this, vLLM sets up its groups and communicators as usual, and their collectives do nothing."""
     size = parallel.world_size_across_dp
     per_node = size // parallel.nnodes if parallel.nnodes > 1 else 1 if GPU.interconnect == "network" else 8
     new_group = distributed.new_group
@@ -39,7 +37,7 @@ def join(parallel: ParallelConfig, rank: int, nccl: bool = False) -> None:
     parallel_state.in_the_same_node_as = same_node
     parallel.disable_custom_all_reduce = True
     shm_broadcast.MessageQueue.create_from_process_group = lambda *args, **kwargs: None
-    for communicator in _NEED_A_GPU if nccl else (*_NEED_A_GPU, pynccl.PyNcclCommunicator):
+    for communicator in _NEED_A_GPU:
         communicator.__init__ = _disabled
 
 

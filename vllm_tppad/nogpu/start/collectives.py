@@ -85,11 +85,15 @@ class Nccl:
     recv = group_start = group_end = destroy = send
 
 
-def install(ranks: Sequence[int], per_stage: int) -> None:
-    """Before the ranks fork. What later shapes depend on is really exchanged between them."""
+def record_nccl() -> None:
+    """In a rank, after `world.join` has turned this communicator off."""
     for name, method in vars(Nccl).items():
         if inspect.isfunction(method):
             setattr(PyNcclCommunicator, name, method)
+
+
+def connect(ranks: Sequence[int], per_stage: int) -> None:
+    """Before the ranks fork. What later shapes depend on is really exchanged between them."""
     fork = multiprocessing.get_context("fork")
     neighbors = [(rank, rank + per_stage) for rank in ranks]
     mail = {way: fork.SimpleQueue() for pair in neighbors for way in (pair, pair[::-1])}

@@ -53,8 +53,7 @@ def _capture(graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
 class VirtualMemory:
     """The driver's calls behind the extensible KV cache."""
 
-    ensure_context = map = unmap = set_access = release = free_reserved = _nothing
-    create = _nothing
+    ensure_context = create = map = unmap = set_access = release = free_reserved = _nothing
 
     def granularity(self, device_index: int) -> int:
         return 2 << 20

@@ -18,7 +18,6 @@ from vllm_tppad.nogpu.start.results import Started, Weights
 from vllm_tppad.patches.config.metadata import layouts_of
 from vllm_tppad.patching import Patches
 
-Configure = Callable[..., VllmConfig]  # takes `skip_tokenizer_init`
 _CONNECTORS = ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "weight_transfer_config")
 
 
@@ -44,16 +43,25 @@ def with_few_blocks(
     original(self, min(num_gpu_blocks, 2), *args, **kwargs)
 
 
-def start(configure: Configure, kv_bytes: Callable[[VllmConfig, list[Weights]], int]) -> Started:
-    """`kv_bytes` gives the memory for a rank's cache, from the weights of its replicas."""
+def prepare() -> None:
+    """Call this before making the config to start."""
     libraries.install()
     patches.install()
-    config, notes = _configure(configure)
+
+
+def start(
+    config: VllmConfig, with_tokenizer: Callable[[], VllmConfig], kv_bytes: Callable[[list[Weights]], int]
+) -> Started:
+    """`config` has no tokenizer, and `with_tokenizer` makes the same with one, for a model that has towers.
+
+    `kv_bytes` gives the memory for a rank's cache, from the weights of its replicas.
+    """
+    config, notes = _for_dry_start(config, with_tokenizer)
     device.install()
     worker.install()
     ranks = distinct_ranks(config)
     try:
-        executor = DistinctRanks(config, ranks, lambda weights: kv_bytes(config, weights))
+        executor = DistinctRanks(config, ranks, kv_bytes)
         engine = EngineCore(config, lambda config: executor, collect_stats=False)  # type: ignore[arg-type]
         executor.call("first_steps")
     except Exception as error:
@@ -81,15 +89,17 @@ def distinct_ranks(config: VllmConfig) -> list[int]:
     return sorted(replica + stage + rank for replica in replicas for stage in stages for rank in in_stage)
 
 
-def _configure(configure: Configure) -> tuple[VllmConfig, list[str]]:
+def _for_dry_start(
+    config: VllmConfig, with_tokenizer: Callable[[], VllmConfig]
+) -> tuple[VllmConfig, list[str]]:
     """The server's config, changed so that it reads no weight and reaches no other machine."""
-    config, notes = configure(skip_tokenizer_init=True), []
+    notes = []
     media = config.model_config.multimodal_config
     if media and not media.language_model_only:
         try:
-            with_tokenizer = configure(skip_tokenizer_init=False)
-            MultiModalBudget(with_tokenizer, MULTIMODAL_REGISTRY, enable_cache=False)
-            config = with_tokenizer
+            whole = with_tokenizer()
+            MultiModalBudget(whole, MULTIMODAL_REGISTRY, enable_cache=False)
+            config = whole
         except Exception as error:
             cause = textwrap.shorten(str(error), 120, placeholder="...")
             notes.append(f"The towers were built and not run, since no processor could be loaded: {cause}")

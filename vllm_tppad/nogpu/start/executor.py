@@ -14,6 +14,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from vllm_tppad.nogpu import parent, progress
 from vllm_tppad.nogpu.dry import build, world
+from vllm_tppad.nogpu.dry.worker import init_worker
 from vllm_tppad.nogpu.launcher import RankTraceback
 from vllm_tppad.nogpu.start import causes, collectives, record, tensors
 from vllm_tppad.nogpu.start.results import CannotTell, Collective, Weights, WouldFail
@@ -43,7 +44,7 @@ class DistinctRanks(Executor):
         super().__init__(config)
 
     def _init_executor(self) -> None:
-        collectives.install(self.ranks, self.per_stage)
+        collectives.connect(self.ranks, self.per_stage)
         for rank in self.ranks:
             self.pipes[rank], theirs = _FORK.Pipe()
             _FORK.Process(target=_serve, args=(self.vllm_config, rank, theirs)).start()
@@ -126,7 +127,8 @@ def _receive(pipe: Connection) -> tuple[Any, list[Collective]]:
 def _serve(config: VllmConfig, rank: int, engine: Connection) -> None:
     parallel = config.parallel_config
     build.cap_memory()
-    world.join(parallel, rank, nccl=True)
+    world.join(parallel, rank)
+    collectives.record_nccl()
     replica, rank = divmod(rank, parallel.world_size)
     parallel.data_parallel_rank = parallel.data_parallel_index = replica
     wrapper = WorkerWrapperBase(global_rank=rank)
@@ -136,16 +138,7 @@ def _serve(config: VllmConfig, rank: int, engine: Connection) -> None:
         try:
             with tensors.AsCuda():
                 if method == "init_device":
-                    wrapper.init_worker(
-                        [
-                            {
-                                "vllm_config": config,
-                                "rank": rank,
-                                "local_rank": 0,
-                                "distributed_init_method": "",
-                            }
-                        ]
-                    )
+                    init_worker(wrapper, config, rank)
                 answer = getattr(wrapper, method)(*args, **kwargs)
             reply = answer, record.collectives, None
         except Exception as error:

@@ -25,7 +25,7 @@ def launch(kernel: str, arguments: Mapping[str, Any]) -> None:
     """Raises `WouldFail` if the kernel would not take these arguments."""
     if kernel in contracts.TABLE or not _checked_calls:
         kernels.add(kernel)
-    if kernel in contracts.TABLE and (demand := contracts.broken(kernel, arguments, GPU.capability)):
+    if demand := contracts.broken(kernel, arguments, GPU.capability):
         raise WouldFail(f"In {current_layer()}: {demand}")
 
 

@@ -1,7 +1,6 @@
 """Libraries that compile kernels at run time. Their Python runs, and calls of compiled code are recorded."""
 
 import functools
-import inspect
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +18,7 @@ from vllm_tppad.nogpu.start.libraries import (
     tilelang,
     triton,
 )
+from vllm_tppad.patching import bind_arguments
 
 _ON_IMPORT = {
     "cutlass.cute": cute.install,
@@ -43,13 +43,10 @@ def install() -> None:
 
 def _check_calls(name: str, module: ModuleType) -> None:
     owner, attribute, function = wrapt.resolve_path(module, name.partition(":")[2])
-    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        with record.checked_call(name, call.arguments):
+        with record.checked_call(name, bind_arguments(function, *args, **kwargs).arguments):
             return function(*args, **kwargs)
 
     compiled.replace(owner, attribute, checked)

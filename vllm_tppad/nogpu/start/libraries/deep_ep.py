@@ -1,6 +1,5 @@
 """DeepEP, which the GPUs' machine is taken to have. Every rank receives as many tokens as it sends."""
 
-import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -9,10 +8,10 @@ from typing import Any
 
 import torch
 
+from vllm_tppad.nogpu.stand_ins.deep_ep import show_to_vllm
 from vllm_tppad.nogpu.start import record
 from vllm_tppad.nogpu.start.op_results import empty
 
-_MOE = "vllm.model_executor.layers.fused_moe"
 _NO_EVENT = SimpleNamespace(event=None)
 
 
@@ -73,14 +72,9 @@ class Buffer:
 
 
 def install() -> None:
-    """vLLM was imported when there was no DeepEP, so the classes that it then left out are added."""
     from vllm.utils import import_utils
 
     module = sys.modules["deep_ep"] = module_from_spec(ModuleSpec("deep_ep", None))
     vars(module).update(Buffer=Buffer, Config=object, EventOverlap=object)
-    import_utils._has_module.cache_clear()
     import_utils.deep_ep_v2_unavailable_reason = _nothing
-    chooser = importlib.import_module(f"{_MOE}.all2all_utils")
-    for backend in ("deepep_ll", "deepep_ht"):
-        names = vars(importlib.import_module(f"{_MOE}.prepare_finalize.{backend}"))
-        vars(chooser).update({name: names[name] for name in names if name.upper().startswith("DEEPEP")})
+    show_to_vllm()
