@@ -14,9 +14,8 @@ import vllm_tppad
 from tests.checkpoints import tiny
 from vllm_tppad import envs
 from vllm_tppad.errors import PatchTargetMissing
-from vllm_tppad.layout import elementwise, families
+from vllm_tppad.layout import families, known
 from vllm_tppad.nogpu import engine
-from vllm_tppad.patches.config import unsupported
 from vllm_tppad.patching import Patches
 from vllm_tppad.plugin import untested
 from vllm_tppad.tools.drift.uses import all_patches
@@ -67,9 +66,12 @@ def test_the_tables_name_classes_that_exist():
         *families.NEEDLESS_CHECKS,
         *families.PACKED_MLPS,
         *families.INTERLEAVED_GATE_AND_UP,
-        *elementwise.MLPS,
-        *unsupported.EQUAL_SHARD_CLASSES,
     } <= classes
+    for path in known.SPLIT + known.EQUAL_SHARDS:
+        parent, _, last = path.rpartition(".")
+        file = roots[0].parent / (parent if last[0].isupper() else path).replace(".", "/")
+        assert file.is_dir() or file.with_suffix(".py").exists(), path
+        assert not last[0].isupper() or f"class {last}(" in file.with_suffix(".py").read_text(), path
 
 
 class Base:

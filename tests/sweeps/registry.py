@@ -8,6 +8,7 @@ from tests.sizes import GLM_AIR, LLAMA_70B, R1
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.verify.checkpoint import first_layers
 
+DRAFT = "draft"  # in the place of a model type
 LAYERS = 4  # enough to reach the experts of models that begin with three dense layers
 # What vLLM's classes commonly read, and default configs leave out.
 EXTRA_KEYS = {
@@ -24,11 +25,11 @@ EXTRA_KEYS = {
 }
 
 
-def model_types():
+def model_types(mark_drafts=False):
     """In a launcher's process: each architecture's model type, or None if no config class is known for it."""
     from transformers import CONFIG_MAPPING
     from transformers.models.auto import modeling_auto
-    from vllm.model_executor.models.registry import _VLLM_MODELS
+    from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS, _VLLM_MODELS
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
     known = {_key(name): name for name in (*CONFIG_MAPPING.keys(), *_CONFIG_REGISTRY)}
@@ -37,6 +38,8 @@ def model_types():
         for model_type, classes in mapping.items() if re.fullmatch("MODEL_.*_NAMES", table) else ():
             for name in [classes] if isinstance(classes, str) else classes:
                 declared.setdefault(name, model_type)
+    if mark_drafts:
+        declared |= dict.fromkeys(_SPECULATIVE_DECODING_MODELS, DRAFT)
     return {
         name: declared.get(name) or known.get(_key(re.sub("(For[A-Z]|Model$|LMHead).*", "", name)))
         for name in sorted(_VLLM_MODELS)

@@ -2,11 +2,13 @@
 
 # ruff: noqa: E501
 
-from vllm_tppad.layout.families import EQUAL_SHARD_PACKAGES
+from vllm_tppad.layout.known import EQUAL_SHARDS
 
 LAYERS, MODELS = "model_executor/layers/", "model_executor/models/"
 MOE = f"{LAYERS}fused_moe/"
-PACKAGES = "|".join(name.removeprefix("vllm.").replace(".", "/") for name in EQUAL_SHARD_PACKAGES)
+PACKAGES = "|".join(
+    f"models/{name.split('.')[2]}/" for name in EQUAL_SHARDS if name.startswith("vllm.models.")
+)
 
 HANDLED = {
     r"config/model.py ModelConfig.get_num_": "the model states the widest rank's heads x TP, or a layer's",

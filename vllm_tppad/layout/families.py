@@ -1,6 +1,6 @@
 """What vLLM's model classes and their configs call things. Supporting a family starts here.
 
-A class that builds a `QKVParallelLinear` from the usual names needs no entry: it is `ATTENTION`.
+A class of `known.py` whose name ends in "Attention" is `ATTENTION`, unless it has an entry here.
 """
 
 import math
@@ -16,7 +16,7 @@ Names = tuple[str, ...]  # of a constructor's argument or a config's key; the fi
 Lookup = Callable[[Names], Any]
 Axes = tuple[str | None, ...]  # for each stacked part of a tensor: Q, KV, or None if every rank has it all
 Q, KV = "query", "kv"
-HIDDEN = ("hidden_size", "embed_dim")
+HIDDEN = ("hidden_size", "embed_dim", "dim")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,12 @@ class HeadModuleSpec:
     width: Names = ("head_dim", "head_size")  # a head's columns in the output projection
     rows: Names = ()  # sizes that add up to a head's rows in the input projections, if not `width`
     kv_rows: Names = ()
-    wide: Names = ("projection_size", *HIDDEN)  # grows with the heads if it is heads x width
+    wide: Names = (
+        "projection_size",
+        "hidden_size",
+        "embed_dim",
+    )  # grows with the heads if it is heads x width
+    least: int = 1  # the heads that stay together in any format
     stock_repeats: Literal["any", "single", "none"] = "any"
     unrepeatable_if: Names = ()
     linears: Mapping[str, tuple[Axes, ...]] = field(default_factory=dict)  # if not along the query heads
@@ -49,7 +54,7 @@ class HeadModuleSpec:
             query,
             kv,
             query_unit=math.lcm(_sharing(format.rows, rows), _sharing(format.columns, width)),
-            kv_unit=_sharing(format.rows, lookup(self.kv_rows) or rows),
+            kv_unit=math.lcm(self.least, _sharing(format.rows, lookup(self.kv_rows) or rows)),
             repeatable=not lookup(self.unrepeatable_if),
             stock_repeats=self.stock_repeats,
             cached=not self.state,
@@ -130,11 +135,23 @@ KDA = HeadModuleSpec(
     parameters={"A_log": (Q,), "dt_bias": (Q,), "conv1d.weight": (Q, Q, Q)},
     state={"num_heads": Q, "projection_size": Q},
 )
+_CHANNELS = ("dim", "conv_dim", "hidden_size")
+SHORT_CONV = HeadModuleSpec(  # LFM2: each channel is a head
+    "convolution",
+    query=_CHANNELS,
+    kv=(),
+    width=(),
+    wide=_CHANNELS,
+    least=8,
+    stock_repeats="none",
+    state={"conv_dim": Q},
+)
 
-# Class names in vLLM. None: the class keeps itself whole on every rank when its heads do not divide.
+# Class names in vLLM. None: it is not split by heads, or keeps itself whole when they do not divide.
 HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
     "BloomAttention": replace(AUDITED, slopes="_get_alibi_slopes"),
     "CohereAttention": replace(AUDITED, parameters={"q_norm.weight": (Q,), "k_norm.weight": (KV,)}),
+    "FalconH1AttentionDecoderLayer": ATTENTION,
     "Gemma4Attention": AUDITED,
     "MiniMaxM2Attention": replace(AUDITED, norms=QK_NORMS),
     "OAIAttention": UNREPEATED,
@@ -148,6 +165,8 @@ HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
     "MambaMixer2": MAMBA2,
     "QwenGatedDeltaNetAttention": DELTA_NET,
     "KimiK3DeltaAttention": KDA,
+    "ShortConv": SHORT_CONV,
+    "BertAttention": None,
     "DeepseekV4VisionAttention": None,
     "InternParallelAttention": None,
     "MoonViTEncoderLayer": None,
@@ -171,6 +190,7 @@ RECURRENT = {
     ("mamba_num_heads", "mamba_n_heads"): MAMBA2,
     ("linear_num_key_heads",): DELTA_NET,
     ("linear_attn_config.num_heads",): KDA,
+    ("conv_L_cache",): SHORT_CONV,
 }
 
 # The same, for model types that have only such layers, under the names that attention has elsewhere.
@@ -179,15 +199,25 @@ RECURRENT_OF = {"mamba2": MAMBA2}
 # Arguments that a model type passes to such a module's constructor, and that its config does not state.
 IMPLIED = {"qwen3_next": {"gqa_interleaved_layout": True}}
 
+# The keys of the heads, KV heads and head size in a second kind of layer, which vLLM's config leaves out.
+OTHER_ATTENTION = (
+    tuple(
+        f"attention_other_setting.{key}"
+        for key in ("num_attention_heads", "num_attention_groups", "head_dim")
+    ),
+    ("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim"),
+)
+
 # Keys of a text config.
 MLP_WIDTH = ("intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
-EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts")
+EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 EXPERT_WIDTH = ("moe_intermediate_size", "expert_intermediate_size")  # if unset, `intermediate_size`
 SHARED_EXPERT_COUNT = ("n_shared_experts", "num_shared_experts")
 SHARED_EXPERT_WIDTH = (
     "moe_shared_expert_intermediate_size",
     "shared_expert_intermediate_size",
     "shared_intermediate_size",
+    "share_expert_dim",
 )
 ACTIVATION = ("mlp_hidden_act", "hidden_act")
 UNGATED = ("relu2",)  # its values
@@ -216,13 +246,6 @@ PADDED_SHARED_EXPERT = ("deepseek_v4", "deepseek_v41", "deepseek_v41_text")
 # Beginnings of a `vision_config`'s model type: towers that vLLM splits whether or not TP divides them.
 SPLIT_TOWERS = ("clip", "idefics3", "llama4", "qwen2_5_vl", "qwen3", "siglip", "smolvlm")
 SPLIT_TOWER_MLPS = (*SPLIT_TOWERS, "intern_vit")
-
-# Families with kernels and collectives of their own for equal shards. None has been shown exact on others.
-_EQUAL_SHARD_FAMILIES = """
-    dots3_note ergo flint glm5next hy_v4 hy_v4_flash inkling inkling2 minimax_m3 muse_spark nemotron_shortcut
-    step5
-"""
-EQUAL_SHARD_PACKAGES = tuple(f"vllm.models.{name}." for name in _EQUAL_SHARD_FAMILIES.split())
 
 # A method of the drafts that project the context's keys and values for all their layers at once, as DFlash
 # does. Unless they use MLA, whose latent has no heads, a rank needs the same KV heads in each layer.

@@ -16,12 +16,26 @@ DIVIDING_SIZES = "The nearest sizes that divide them:"  # which may still fail f
 
 def plan_summary(plan: ShardPlan) -> str:
     """The line at start."""
-    layout, unsplit = plan.as_built(), plan.unsplit_heads()
+    layout, unsplit = plan.as_built(), plan.unsplit_axes()
     split_axes = tuple(axis for axis in layout.model.axes if axis not in unsplit)
     layout = replace(layout, model=replace(layout.model, axes=split_axes))
     sentences = [summary(layout)] if layout.uneven() else []
-    sentences += [f"No layer is split by the config's {axis.name}." for axis in unsplit]
+    if plan.whole:
+        sentences.append(_kept_whole(plan))
+    else:
+        sentences += [f"No layer is split by the config's {axis.name}." for axis in unsplit]
     return " ".join(sentences) or f"{layout} divides every layer as it was built."
+
+
+def _kept_whole(plan: ShardPlan) -> str:
+    names = ", ".join(f"{each.count} x {each.name}" for each in plan.whole)
+    size, tp = sum(each.bytes for each in plan.whole) / 2**20, plan.layout.tp
+    cache = ", and all of their KV cache" if any(each.has_cache for each in plan.whole) else ""
+    return (
+        f"Kept whole, since they are not known to be exact when split {tp} ways: {names}. "
+        f"Every rank does all their work, and holds {size:,.0f} MiB of weights for them "
+        f"instead of {size / tp:,.0f}{cache}."
+    )
 
 
 def summary(layout: Layout) -> str:
@@ -45,6 +59,8 @@ def summary(layout: Layout) -> str:
 def refusal(layout: Layout, cause: str, kinds: Collection[Kind] | None = None) -> Refused:
     """The error for something that cannot be exact while axes of these kinds are uneven."""
     uneven = ", ".join(axis.name for axis in layout.uneven(kinds) or layout.uneven())
+    if not uneven:
+        return Refused(f"vllm-tppad: {cause}, at {layout}. `vllm-tppad check` finds sizes that start.")
     advice = way_out(layout, kinds)
     return Refused(f"vllm-tppad: {cause}. That matters because {layout} does not divide {uneven}. {advice}")
 

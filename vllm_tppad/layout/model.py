@@ -40,6 +40,13 @@ class ModelSizes:
     def format(self, kind: Kind) -> Format:
         return self.formats.get(kind, self.quantization.linears)
 
+    def mlp_columns(self, prefix: str, width: int) -> Columns:
+        """Of a linear with this name that is given the checkpoint's quantization."""
+        if families.in_vision_tower(prefix):
+            format = self.format("vision")
+            return Columns(width, format if width % format.block == 0 else PLAIN)
+        return Columns(width, self.format("shared" if "shared" in prefix else "mlp"))
+
 
 def lookup_in(config: Mapping[str, Any]) -> Lookup:
     """Finds the first of some dotted names that a config sets."""
@@ -110,8 +117,12 @@ def _recurrent_specs(get: Lookup) -> list[HeadModuleSpec]:
 def _attention(
     config: Mapping[str, Any], sizes: Iterable[tuple[int, int, int]], format: Format
 ) -> list[Axis]:
-    spec = attention_spec(lookup_in(config))
-    return [heads_axis("attention", spec, attention_heads(config, each, format)) for each in sizes if each[0]]
+    get = lookup_in(config)
+    others = [(get((query,)), get((kv,)), get((width,))) for query, kv, width in families.OTHER_ATTENTION]
+    kinds = [*(each for each in sizes if each[0]), *(each for each in others if all(each))]
+    return [
+        heads_axis("attention", attention_spec(get), attention_heads(config, each, format)) for each in kinds
+    ]
 
 
 def attention_heads(config: Mapping[str, Any], sizes: tuple[int, int, int], format: Format) -> Heads:

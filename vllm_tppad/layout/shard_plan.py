@@ -9,7 +9,7 @@ from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.kv_slots import RankCache
 from vllm_tppad.layout.layout import Layout, checksum
-from vllm_tppad.layout.model import HEADS, Axis
+from vllm_tppad.layout.model import HEADS, LAYERS, Axis
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.spans import Span
 
@@ -23,7 +23,6 @@ class LinearShards:
     spans: tuple[Span, ...]
     dim: SplitDim
     even: bool = False  # stock vLLM loads it, and we only check the tensors' sizes
-    in_mlp: bool = False  # its spans are an MLP's columns, and not heads
     copies: int = 1  # of its pieces, in a layer that is whole on every rank and is sliced as it runs
     loaded: set[int] = field(default_factory=set)  # the parts that the checkpoint has filled
 
@@ -38,9 +37,10 @@ class LayerShards:
     query_heads: int | None = None  # as built, zeros included
     kv_heads: list[Span] | None = None  # of every rank
     caches: list[RankCache] | None = None  # of every rank
+    whole: bool = False  # it has a cache, in a module that every rank holds all of
 
     def __str__(self) -> str:
-        parts = []
+        parts = ["whole"] if self.whole else []
         if self.linear:
             spans = "as stock" if self.linear.even else " + ".join(map(str, self.linear.spans))
             parts.append(f"{self.linear.dim} {spans}")
@@ -62,6 +62,16 @@ class Partition:
     rotation_index: int
 
 
+@dataclass(frozen=True)
+class WholeClass:
+    """The modules of one class that every rank holds all of."""
+
+    name: str
+    count: int
+    bytes: int  # of all their parameters
+    has_cache: bool
+
+
 @dataclass
 class ShardPlan:
     """`layout` is what was decided from the config. The rest is what the model's constructors built."""
@@ -70,6 +80,7 @@ class ShardPlan:
     rank: int
     partitions: list[Partition] = field(default_factory=list)
     layers: list[LayerShards] = field(default_factory=list)
+    whole: list[WholeClass] = field(default_factory=list)
     has_every_layer: bool = True  # and not only a pipeline stage's
     _seen: Counter[Hashable] = field(default_factory=Counter)
 
@@ -86,7 +97,7 @@ class ShardPlan:
 
     def checksum(self) -> str:
         """The same on all ranks that share these layers."""
-        return checksum((self.layout, self.partitions))
+        return checksum((self.layout, self.partitions, self.whole))
 
     def as_built(self) -> Layout:
         """The layout, with the uneven axes that the config does not describe, such as a projector's."""
@@ -105,14 +116,11 @@ class ShardPlan:
                 axes.append(axis)
         return replace(self.layout, model=replace(self.layout.model, axes=tuple(axes)))
 
-    def unsplit_heads(self) -> list[Axis]:
+    def unsplit_axes(self) -> list[Axis]:
         """Uneven by the config, although the model has no such layer, or keeps it whole on every rank."""
         built_kinds = {partition.axis.kind for partition in self.partitions}
-        return [
-            axis
-            for axis in self.layout.uneven(HEADS)
-            if self.has_every_layer and axis.kind not in built_kinds
-        ]
+        uneven = self.layout.uneven(LAYERS if self.whole else HEADS)
+        return [axis for axis in uneven if self.has_every_layer and axis.kind not in built_kinds]
 
     def disagreements(self) -> Iterator[str]:
         """Where a layer was built otherwise than decided."""

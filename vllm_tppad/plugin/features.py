@@ -57,14 +57,16 @@ def with_uneven_layouts() -> list[Feature]:
         sparse_mla,
         transformers_backend,
     )
-    from vllm_tppad.patches.models import dflash, minimax_m2
+    from vllm_tppad.patches.models import dflash, falcon_h1, minimax_m2
     from vllm_tppad.patches.weights import experts as expert_weights
     from vllm_tppad.patches.weights import linear as linear_weights
     from vllm_tppad.patches.weights import loader, lora
+    from vllm_tppad.patches.whole import probe
 
     return [
         Feature("the ranks' handshake", handshake.patches, _has_layout),
         Feature("building a model", model.patches, _has_layout),
+        Feature("finding what to keep whole", probe.patches, _has_layout),
         Feature("sizing attention", attention.patches, _has_layout),
         Feature("sizing linears", linear.patches, _has_layout),
         Feature("sizing experts", experts.patches, _has_layout),
@@ -80,6 +82,7 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("the engine's KV cache", engine.patches, _has_layout),
         Feature("a hybrid's KV blocks", block_size.patches, block_size.is_needed),
         Feature("DFlash", dflash.patches, dflash.is_needed),
+        Feature("Falcon-H1's multipliers", falcon_h1.patches, falcon_h1.is_needed),
         Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),
     ]
 

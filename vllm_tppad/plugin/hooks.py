@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_tppad.patches import corrections, records
-from vllm_tppad.patches.config.metadata import layouts_of
+from vllm_tppad.patches.config.metadata import layout_of, layouts_of
 from vllm_tppad.patching import Patches, logger, versions
 from vllm_tppad.patching.patch import installed_patches
 from vllm_tppad.plugin import features
 
 if TYPE_CHECKING:
+    from torch import nn
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 VERIFY_MODEL = "vllm.config.model:ModelConfig.verify_with_parallel_config"
@@ -69,7 +71,35 @@ def require_patches(original: Callable[..., None], self: WorkerWrapperBase) -> N
     """After this a worker has its device, and has built nothing. Remove when no other patch is left."""
     install_corrections()
     original(self)
-    for feature in features.needed_by(self.vllm_config):
+    _require(self.vllm_config)
+
+
+@patches.wrap(
+    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model", "vllm_config", "model_config"
+)
+def catch_missed_axes(
+    original: Callable[..., nn.Module],
+    self: BaseModelLoader,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+    prefix: str = "",
+) -> nn.Module:
+    """vLLM checks most sizes only as it builds a layer. Remove when `decide_layout` goes."""
+    construct = functools.partial(original, self, vllm_config, model_config, prefix)
+    if layout_of(model_config) or vllm_config.parallel_config.tensor_parallel_size == 1:
+        return construct()
+    from vllm_tppad.patches.config import decide
+    from vllm_tppad.patches.whole import late
+
+    def lay_out() -> None:
+        decide.decide_in_worker(model_config, vllm_config, install_layout_patches)
+        _require(vllm_config)
+
+    return late.create(construct, lay_out, vllm_config)
+
+
+def _require(vllm_config: VllmConfig) -> None:
+    for feature in features.needed_by(vllm_config):
         logger.debug("Requiring the patches for %s", feature.name)
         feature.patches.install()
     # Some were installed before this process had set up its log.

@@ -29,7 +29,13 @@ def deciding_for(vllm_config: VllmConfig) -> Iterator[None]:
 
 def needed_layout(model_config: ModelConfig, parallel_config: ParallelConfig) -> Layout | None:
     """None if stock vLLM splits the model correctly. This changes nothing."""
-    vllm_config = _vllm_config.get()
+    layout = _layout(model_config, parallel_config, _vllm_config.get())
+    return layout if layout and layout.uneven() else None
+
+
+def _layout(
+    model_config: ModelConfig, parallel_config: ParallelConfig, vllm_config: VllmConfig | None
+) -> Layout | None:
     if vllm_config and vllm_config.speculative_config and model_config is draft_of(vllm_config):
         parallel_config = vllm_config.speculative_config.target_parallel_config
     tp, dp = parallel_config.tensor_parallel_size, 1
@@ -37,8 +43,7 @@ def needed_layout(model_config: ModelConfig, parallel_config: ParallelConfig) ->
         dp = parallel_config.data_parallel_size * parallel_config.prefill_context_parallel_size
     if tp * dp == 1:
         return None
-    layout = Layout(sizes.describe(model_config, vllm_config), tp, dp, parallel_config.enable_expert_parallel)
-    return layout if layout.uneven() else None
+    return Layout(sizes.describe(model_config, vllm_config), tp, dp, parallel_config.enable_expert_parallel)
 
 
 def decide(
@@ -53,6 +58,14 @@ def decide(
         unsupported.check_parallel_config(layout, parallel_config)
         setattr(model_config.hf_config, KEY, LayoutMetadata(layout, install_patches))
         model_config.model_arch_config = sizes.widest_architecture(model_config, layout)
+
+
+def decide_in_worker(
+    model_config: ModelConfig, vllm_config: VllmConfig, install_patches: Callable[[], None]
+) -> None:
+    """For a model with an uneven size that its config does not describe. The engine need not know of it."""
+    if layout := _layout(model_config, vllm_config.parallel_config, vllm_config):
+        setattr(model_config.hf_config, KEY, LayoutMetadata(layout, install_patches))
 
 
 def decide_for_draft(vllm_config: VllmConfig, install_patches: Callable[[], None]) -> None:

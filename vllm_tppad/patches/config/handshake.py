@@ -58,19 +58,24 @@ def compare_layouts(original: Callable[..., None], self: WorkerWrapperBase) -> N
 
 
 def compare_plans(plan: ShardPlan, model_name: str, vllm_config: VllmConfig) -> None:
-    """The first rank of a pipeline stage to finish building sets the standard, so no rank waits."""
-    from vllm.distributed import get_pp_group
-
-    if not _can_compare(vllm_config):
-        return
-    store = distributed.distributed_c10d._get_default_store()
-    key = f"tppad/{_engine_index}/{model_name}/{checksum(plan.layout)}/{get_pp_group().rank_in_group}"
-    first = store.compare_set(key, "", plan.checksum()).decode()
+    first = first_answer(f"{model_name}/{checksum(plan.layout)}", plan.checksum(), vllm_config)
     if first != plan.checksum():
         raise LayoutMismatch(
             f"This rank built {model_name} with the shard plan {plan.checksum()}, and another with {first}. "
             f"{_ADVICE} VLLM_LOGGING_LEVEL=DEBUG lists each rank's shards."
         )
+
+
+def first_answer(question: str, own: str, vllm_config: VllmConfig) -> str:
+    """The first rank of a pipeline stage to answer sets the standard, so no rank waits."""
+    from vllm.distributed import get_pp_group
+
+    if not _can_compare(vllm_config):
+        return own
+    store = distributed.distributed_c10d._get_default_store()
+    return store.compare_set(
+        f"tppad/{_engine_index}/{question}/{get_pp_group().rank_in_group}", "", own
+    ).decode()
 
 
 def _can_compare(vllm_config: VllmConfig) -> bool:

@@ -7,6 +7,7 @@ Where the attention backends can stride over whole blocks, the layers are packed
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,8 +16,11 @@ from typing import TYPE_CHECKING
 
 from vllm_tppad.layout import families, kv_blocks
 from vllm_tppad.layout.layout import Layout
-from vllm_tppad.layout.model import HEADS
+from vllm_tppad.layout.model import HEADS, Kind
+from vllm_tppad.patches.config import sizes
 from vllm_tppad.patches.config.metadata import layout_of, layouts_of, model_class_of, models_of
+from vllm_tppad.patches.records import shards_of
+from vllm_tppad.patches.whole.alone import call_alone
 from vllm_tppad.patching import Patches, bind_arguments, override_attrs
 
 if TYPE_CHECKING:
@@ -46,6 +50,8 @@ def narrowest_page(
     with ExitStack() as stack:
         token = _aligning.set(layout_of(vllm_config.model_config))
         stack.callback(_aligning.reset, token)
+        if "recurrent" in _whole_kinds(vllm_config):
+            _show_whole_states(stack, vllm_config)
         for model_config in models_of(vllm_config):
             if (layout := layout_of(model_config)) is None:
                 continue
@@ -53,12 +59,36 @@ def narrowest_page(
                 arch = copy.copy(model_config.model_arch_config)
                 arch.total_num_kv_heads = min(spans.kv.padded_size for spans in by_rank) * layout.tp
                 stack.enter_context(override_attrs(model_config, {"model_arch_config": arch}))
+        if "attention" in _whole_kinds(vllm_config):
+            arch = copy.copy(sizes.real_architecture(vllm_config.model_config))
+            arch.total_num_kv_heads *= vllm_config.parallel_config.tensor_parallel_size
+            stack.enter_context(override_attrs(vllm_config.model_config, {"model_arch_config": arch}))
         original(cls, vllm_config, *args, **kwargs)
+
+
+def _whole_kinds(vllm_config: VllmConfig) -> set[Kind]:
+    """Of the layers with a cache, the kinds that are kept whole."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    whole = (layer for layer in layers if (shards := shards_of(layer)) and shards.whole)
+    return {"recurrent" if isinstance(layer, MambaBase) else "attention" for layer in whole}
+
+
+def _show_whole_states(stack: ExitStack, vllm_config: VllmConfig) -> None:
+    """The model's class works a state's size out from the config, and divides it by TP."""
+    model_class = model_class_of(vllm_config.model_config)
+    stack.callback(_aligning.reset, _aligning.set(None))
+    for name in ("get_mamba_specs_from_config", "get_mamba_state_shape_from_config"):
+        if hasattr(model_class, name):  # it has one or both
+            method = functools.partial(call_alone, vllm_config, getattr(model_class, name))
+            stack.enter_context(override_attrs(model_class, {name: method}))
 
 
 @patches.wrap(f"{SHAPES}.mamba2_state_shape", "intermediate_size", "n_groups", "num_heads")
 @patches.wrap(f"{SHAPES}.gated_delta_net_state_shape", "num_k_heads", "num_v_heads")
 @patches.wrap(f"{SHAPES}.kda_state_shape", "num_heads")
+@patches.wrap(f"{SHAPES}.short_conv_state_shape", "intermediate_size")
 def widest_state(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     """For a block's length, vLLM divides the config's heads by TP. Remove when `narrowest_page` goes."""
     if (layout := _aligning.get()) is None:
@@ -99,19 +129,19 @@ def _can_pack(vllm_config: VllmConfig) -> bool:
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
 
-    if envs.VLLM_KV_CACHE_LAYOUT or not _uneven_hybrid(vllm_config.model_config):
+    if envs.VLLM_KV_CACHE_LAYOUT or _whole_kinds(vllm_config) or not _uneven_hybrid(vllm_config.model_config):
         return False
     with set_current_vllm_config(vllm_config):
         backends = current_platform._find_non_ssm_backends(vllm_config)
-        sizes = [size for backend in backends for size in backend.get_supported_kernel_block_sizes()]
+        block_sizes = [size for backend in backends for size in backend.get_supported_kernel_block_sizes()]
         can_stride = any(each.is_block_outermost for each in get_supported_kv_cache_layouts(backends))
-    has_fixed_sizes = any(isinstance(size, int) for size in sizes)
+    has_fixed_sizes = any(isinstance(size, int) for size in block_sizes)
     return bool(backends) and can_stride and not has_fixed_sizes
 
 
 def _shorter_block(vllm_config: VllmConfig, token_bytes: int, state_bytes: int, alignment: int) -> int | None:
     """vLLM's hook for a block whose states it should not pad."""
-    if (layout := _uneven_hybrid(vllm_config.model_config)) is None:
+    if (layout := _uneven_hybrid(vllm_config.model_config)) is None or _whole_kinds(vllm_config):
         return None
     if _can_pack(vllm_config):
         share = kv_blocks.packed(layout)

@@ -9,6 +9,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from inspect import BoundArguments
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_tppad.layout import families
@@ -17,9 +18,11 @@ from vllm_tppad.layout.kv_slots import RankCache
 from vllm_tppad.layout.model import Kind, heads_axis
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.shard_plan import Partition
-from vllm_tppad.patches.layers import audit_heads, inspection
-from vllm_tppad.patches.layers.context import BuildContext, HeadModule
-from vllm_tppad.patches.records import building, record, shards_of
+from vllm_tppad.patches import classes
+from vllm_tppad.patches.layers import audit_heads
+from vllm_tppad.patches.layers.context import BuildContext, HeadModule, parent_of
+from vllm_tppad.patches.records import building, plans, record, shards_of
+from vllm_tppad.patches.whole.alone import alone
 from vllm_tppad.patching import Patches, bind_arguments, override_attrs
 
 if TYPE_CHECKING:
@@ -86,7 +89,9 @@ def partition_heads(
     layer_type = layer_types[layer_index] if layer_index < len(layer_types) else None
     group = kind, heads, layer_type
     sharing_layers = sizes.get(("num_kv_shared_layers",))
-    if not context.rotate_heads:
+    if reads := _partition_of(sizes.arguments.get("kv_sharing_target_layer_name")):
+        rotation_index = reads.rotation_index
+    elif not context.rotate_heads:
         rotation_index = 0
     elif sharing_layers and layer_index >= sizes.get(("num_hidden_layers",)) - sharing_layers:
         rotation_index = plan.rotation_index(group) - 1  # it reads the last cache of its type
@@ -98,6 +103,12 @@ def partition_heads(
     width = spec.head_width(sizes.get)
     rows = {Q: width, KV: sizes.get(spec.kv_rows) or width}
     return HeadModule(spec, heads, rows, heads.spans(plan.layout.tp, rotation_index), plan.rank, resized)
+
+
+def _partition_of(layer_name: str | None) -> Partition | None:
+    """Of the target's module that holds this attention layer, whose cache a draft reads."""
+    partitions = (partition for plan in plans for partition in plan.partitions)
+    return next((each for each in partitions if layer_name and parent_of(layer_name) == each.name), None)
 
 
 @contextmanager
@@ -130,19 +141,17 @@ def construct_head_module(
     from vllm.model_executor.models.vision import is_vit_use_data_parallel
 
     context = building.get()
-    if context is None or context.current:  # or a subclass's constructor has been here
+    # A subclass's constructor may have been here. One that is unknown is here only if TP divides it.
+    if context is None or context.current or not classes.is_known(type(self)):
         return original(self, *args, **kwargs)
     call = bind_arguments(original, self, *args, **kwargs)
     sizes = ConstructorSizes(call.arguments)
     has_sizes = sizes.get(spec.query) and sizes.get(spec.width + spec.wide)
-    stays_whole = "is_vit_use_data_parallel" in inspection.names_in(original) and is_vit_use_data_parallel()
-    if stays_whole or not has_sizes:
+    prefix = call.arguments.get("prefix") or type(self).__name__
+    if not has_sizes or (families.in_vision_tower(prefix) and is_vit_use_data_parallel()):
         return original(self, *args, **kwargs)
 
-    prefix = call.arguments.get("prefix") or type(self).__name__
     module = partition_heads(context, spec, sizes, prefix, resized=True)
-    if not module.even and not spec.audited and inspection.knows_its_rank(type(self)):
-        raise context.refusal(f"{type(self).__name__} works out for itself which heads a rank has")
     if spec.slopes:
         get_slopes = getattr(sys.modules[original.__module__], spec.slopes)
         module.alibi_slopes = get_slopes(module.heads.query).tolist()
@@ -170,6 +179,8 @@ def size_attention(
     call = bind_arguments(original, self, *args, **kwargs)
     arguments, prefix = call.arguments, call.arguments["prefix"]
     module = context.head_module_of(prefix)
+    if prefix.startswith(context.whole_prefixes):
+        return _construct_whole(original, call)
     if module is None or module.even:
         return original(self, *args, **kwargs)
 
@@ -196,6 +207,22 @@ def size_attention(
         ]
 
 
+def _construct_whole(original: Callable[..., None], call: BoundArguments) -> None:
+    """An attention layer of the Transformers backend, in a module that is kept whole."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    vllm_config = get_current_vllm_config()
+    with alone(vllm_config):
+        arch = vllm_config.model_config.model_arch_config
+        if arch.per_layer_overrides:
+            arch = arch[extract_layer_index(call.arguments["prefix"])]
+        call.arguments["num_heads"] = arch.total_num_attention_heads
+        if "num_kv_heads" in call.arguments:
+            call.arguments["num_kv_heads"] = arch.total_num_kv_heads
+        original(*call.args, **call.kwargs)
+
+
 @patches.wrap("vllm.v1.worker.utils:AttentionGroup.create_metadata_builders", "vllm_config")
 def size_metadata(
     original: Callable[..., None],
@@ -208,6 +235,9 @@ def size_metadata(
     model_config, tp = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
     layer = vllm_config.compilation_config.static_forward_context.get(self.layer_names[0])  # they all agree
     shards = shards_of(layer) if layer is not None else None
+    if shards and shards.whole:
+        with alone(vllm_config):
+            return original(self, vllm_config, *args, **kwargs)
     if shards is None or shards.query_heads is None:
         return original(self, vllm_config, *args, **kwargs)
     arch = copy.copy(model_config.model_arch_config)

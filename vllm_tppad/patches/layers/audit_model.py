@@ -9,9 +9,10 @@ from vllm_tppad.layout import messages
 from vllm_tppad.layout.model import LANGUAGE_LAYERS
 from vllm_tppad.layout.shard_plan import ShardPlan
 from vllm_tppad.layout.spans import Span
+from vllm_tppad.patches import classes
 from vllm_tppad.patches.config import unsupported
 from vllm_tppad.patches.layers.context import BuildContext
-from vllm_tppad.patches.records import shards_of
+from vllm_tppad.patches.records import shards_of, uneven_linear_shards
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,16 +25,26 @@ def check_layers(context: BuildContext, model: nn.Module, vllm_config: VllmConfi
     if context.unpaired:
         first = next(iter(context.unpaired.values()))
         raise context.refusal(f"No projection sums the pieces of {first.prefix}")
-    layouts = context.layout, context.plan.as_built()
-    for cls in dict.fromkeys(type(module) for module in model.modules()):
-        for layout in layouts:
-            unsupported.check_class(layout, cls)
+    _check_known(context, model)
     layers_by_name = vllm_config.compilation_config.static_forward_context
     for name, layer in model.named_modules():
         if isinstance(layer, AttentionLayerBase) and layer.kv_sharing_target_layer_name in layers_by_name:
             target = layers_by_name[layer.kv_sharing_target_layer_name]
             if _kv_heads(layer) != _kv_heads(target):
                 raise context.refusal(f"{name} reads the KV cache of a layer with other heads")
+
+
+def _check_known(context: BuildContext, module: nn.Module) -> None:
+    """A model with no probe may have a part that its file does not, and a class may be chosen by TP."""
+    if type(module) in context.whole_classes:
+        return
+    parts = list(classes.parts(module))
+    if any(map(uneven_linear_shards, parts)):
+        for each in module.modules():
+            if not classes.is_known(type(each)) and type(each) not in context.whole_classes:
+                raise context.refusal(f"{type(each).__name__} is not known to be exact when it is split")
+    for part in parts:
+        _check_known(context, part)
 
 
 def _kv_heads(layer: object) -> list[Span] | None:
@@ -53,7 +64,9 @@ def check_against_config(plan: ShardPlan, vllm_config: VllmConfig) -> None:
     unsupported.check_options(built, vllm_config)
     autotunes = vllm_config.kernel_config.enable_flashinfer_autotune
     if autotunes and built.shapes_differ(LANGUAGE_LAYERS) and not decided.shapes_differ():
-        raise LayoutMismatch(
-            "vllm-tppad: FlashInfer's autotuning would hang, since ranks have layers of different shapes "
-            "that the config does not describe. Pass --no-enable-flashinfer-autotune."
-        )
+        if not plan.has_every_layer:  # the other stages would go on with it
+            raise LayoutMismatch(
+                "vllm-tppad: FlashInfer's autotuning would hang, since ranks have layers of different shapes "
+                "that the config does not describe. Pass --no-enable-flashinfer-autotune."
+            )
+        vllm_config.kernel_config.enable_flashinfer_autotune = False

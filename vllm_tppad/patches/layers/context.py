@@ -60,6 +60,13 @@ class BuildContext:
     packed_mlps: set[str] = field(default_factory=set)
     # Column-parallel layers whose row-parallel partner is not built yet, by full width.
     unpaired: dict[int, Unpaired] = field(default_factory=dict)
+    # The classes that every rank holds all of.
+    whole_classes: set[type] = field(default_factory=set)
+    # Their modules that chose to defer a sum, and so may make it themselves.
+    sum_inside: set[object] = field(default_factory=set)
+    # Their modules that transformers has built, and the prefixes of those whose linears are being replaced.
+    whole_in_transformers: set[object] = field(default_factory=set)
+    whole_prefixes: tuple[str, ...] = ()
 
     @property
     def layout(self) -> Layout:

@@ -19,6 +19,7 @@ from vllm_tppad.layout.shard_plan import LinearShards, Partition, SplitDim
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches.layers.context import BuildContext, HeadModule, Unpaired, leaf_of, parent_of
 from vllm_tppad.patches.records import building, record, shards_of
+from vllm_tppad.patches.whole.alone import alone
 from vllm_tppad.patching import Patches, bind_arguments
 
 if TYPE_CHECKING:
@@ -37,11 +38,16 @@ patches = Patches()
 @patches.wrap(f"{LINEAR}:RowParallelLinear.__init__", *_COMMON, "input_size", "input_is_parallel")
 def construct(original: Callable[..., None], self: LinearBase, *args: object, **kwargs: object) -> None:
     """vLLM assumes that TP divides a linear's split side. Remove when linears take each rank's size."""
+    from vllm.config import get_current_vllm_config
+
     context = building.get()
     if context is None or shards_of(self):  # or a subclass's constructor has been here
         return original(self, *args, **kwargs)
     call = bind_arguments(original, self, *args, **kwargs)
     arguments = call.arguments
+    if arguments["prefix"].startswith(context.whole_prefixes):
+        with alone(get_current_vllm_config()):
+            return original(self, *args, **kwargs)
     shards = record(context.plan, self, arguments["prefix"])
     if "total_num_heads" in arguments:
         shards.linear = _resize_qkv(context, self, arguments)
@@ -163,7 +169,7 @@ def _split_outputs(
         return _as_stock(layer, arguments, sizes, "output_dim")
     if columns.total not in context.unpaired:  # or it is the up projection, after a gate
         context.unpaired[columns.total] = Unpaired(prefix, columns.spans(tp, rotation_index)[plan.rank])
-    return LinearShards((context.unpaired[columns.total].span,) * len(sizes), "output_dim", in_mlp=True)
+    return LinearShards((context.unpaired[columns.total].span,) * len(sizes), "output_dim")
 
 
 def _along_heads(
@@ -196,13 +202,9 @@ def _along_heads(
 
 
 def _mlp_columns(context: BuildContext, arguments: Arguments, width: int) -> Columns:
-    prefix, model = arguments["prefix"], context.layout.model
     if arguments["quant_config"] is None:
         return Columns(width, PLAIN)
-    if families.in_vision_tower(prefix):
-        format = model.format("vision")
-        return Columns(width, format if width % format.block == 0 else PLAIN)
-    return Columns(width, model.format("shared" if "shared" in prefix else "mlp"))
+    return context.layout.model.mlp_columns(arguments["prefix"], width)
 
 
 def _mlp_axis(prefix: str, columns: Columns) -> Axis:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+import torch
+
 from vllm_tppad.layout import families, messages
 from vllm_tppad.layout.shard_plan import ShardPlan
-from vllm_tppad.patches import records
-from vllm_tppad.patches.config import handshake, unsupported
+from vllm_tppad.patches import classes, records
+from vllm_tppad.patches.config import handshake
 from vllm_tppad.patches.config.metadata import layout_of
 from vllm_tppad.patches.kv_cache import idle_layers
-from vllm_tppad.patches.layers import attention, audit_mlps, audit_model, inspection
+from vllm_tppad.patches.layers import attention, audit_model
 from vllm_tppad.patches.layers.context import BuildContext
 from vllm_tppad.patches.records import building
+from vllm_tppad.patches.whole import conflicts, copies, decide, late
+from vllm_tppad.patches.whole import modules as whole
+from vllm_tppad.patches.whole.alone import alone, is_alone
 from vllm_tppad.patching import Patches, bind_arguments, logger, override_attrs, wrap_class_method
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import ModelConfig, VllmConfig
-
-_ABOUT_SIZES = re.compile(r"%|divi|multiple|heads|size|shape|dim|parallel|rank|\btp", re.I)
 
 patches = Patches()
 
@@ -39,13 +41,15 @@ def wrap_constructors(
     before plugins load, so that cannot be wrapped. Remove when vLLM has a hook around construction.
     """
     model_class, name = original(model_config)
+    if is_alone.get():
+        return model_class, name
     _model_config.set(model_config)
     layout = layout_of(model_config)
     if layout:
         wrap_class_method(model_class, "__init__", construct_model)
     if layout or building.get():  # a multimodal model's parts are imported as it is built
-        for cls in inspection.imported_classes(model_class):
-            if spec := inspection.head_module_spec(cls):
+        for cls in classes.imported():
+            if spec := classes.head_module_spec(cls):
                 wrap_class_method(cls, "__init__", attention.construct_head_module, spec)
             if key := families.NEEDLESS_CHECKS.get(cls.__name__):
                 wrap_class_method(cls, "__init__", skip_needless_check, key)
@@ -58,29 +62,47 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
 
     model_config = _model_config.get()
     layout = layout_of(model_config)
-    if building.get() or model_config is None or layout is None:
+    if building.get() or is_alone.get() or model_config is None or layout is None:
         return original(self, *args, **kwargs)
 
-    unsupported.check_class(layout, type(self))
+    vllm_config = get_current_vllm_config()
+
+    def construct(model: nn.Module) -> None:
+        original(model, *args, **kwargs)
+
+    whole_classes = decide.whole_classes(type(self), construct, model_config, layout, vllm_config)
+    for cls in whole_classes - {type(self)}:
+        wrap_class_method(cls, "__init__", whole.construct)
     needs_like_layers = hasattr(type(self), families.PROJECTS_ALL_LAYERS) and not model_config.use_mla
     plan = ShardPlan(layout, get_tensor_model_parallel_rank(), has_every_layer=get_pp_group().world_size == 1)
-    context = BuildContext(plan, rotate_heads=not needs_like_layers)
+    context = BuildContext(plan, rotate_heads=not needs_like_layers, whole_classes=whole_classes)
     token = building.set(context)
     try:
-        original(self, *args, **kwargs)
-    except AssertionError as error:  # vLLM's own checks of divisibility, in a class that we do not know
-        statement = "".join(inspect.trace(context=1)[-1].code_context or ()).strip()
-        if str(error) and not _ABOUT_SIZES.search(f"{error} {statement}"):
+        with alone(vllm_config) if type(self) in whole_classes else nullcontext():
+            construct(self)
+    except AssertionError as error:  # vLLM's own checks of divisibility
+        if (complaint := late.complaint_about_sizes(error)) is None:
             raise
-        cause = f"{type(self).__name__} has a part that cannot be laid out ({str(error) or statement})"
-        raise context.refusal(cause) from error
+        raise context.refusal(
+            f"{type(self).__name__} has a part that cannot be laid out ({complaint})"
+        ) from error
+    except torch.OutOfMemoryError:
+        if whole_classes:
+            names = ", ".join(sorted(cls.__name__ for cls in whole_classes))
+            logger.error(
+                "vllm-tppad: At %s every rank must hold all of %s. A TP that divides them needs less.",
+                layout,
+                names,
+            )
+        raise
     finally:
         building.reset(token)
         _log_shards(plan)
 
-    vllm_config = get_current_vllm_config()
+    if kept := whole.finish(context, self, vllm_config):
+        conflicts.check(self, kept, layout, vllm_config)
+        copies.compare_once_loaded(self, kept, vllm_config)
     audit_model.check_layers(context, self, vllm_config)
-    audit_mlps.check(context, self)
     audit_model.check_against_config(plan, vllm_config)
     handshake.compare_plans(plan, type(self).__name__, vllm_config)
     is_draft = model_config.runner_type == "draft"

@@ -6,25 +6,29 @@ Their attention infers its head count from the tensors, so only the replacements
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_tppad.layout import families
 from vllm_tppad.layout.model import attention_spec
+from vllm_tppad.patches import classes
 from vllm_tppad.patches.config.metadata import layout_of, model_class_of, models_of
-from vllm_tppad.patches.layers import attention, audit_heads, inspection
+from vllm_tppad.patches.layers import attention, audit_heads
 from vllm_tppad.patches.layers.context import BuildContext
 from vllm_tppad.patches.records import building, linear_shards
+from vllm_tppad.patches.whole import modules as whole
+from vllm_tppad.patches.whole.alone import alone
 from vllm_tppad.patching import Patches, override_attrs
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.config import ModelConfig, VllmConfig
     from vllm.model_executor.models.transformers.base import Base
+    from vllm.model_executor.models.transformers.fusers.attention import AttentionFuser
     from vllm.model_executor.models.transformers.fusers.glu import GLUFuser
 
 BACKEND = "vllm.model_executor.models.transformers"
-_HEAD_COUNTS = {*families.ATTENTION.query, *families.ATTENTION.kv}
 
 patches = Patches()
 
@@ -44,7 +48,12 @@ def find_heads(original: Callable[..., None], self: Base, root: nn.Module, prefi
     from vllm.model_executor.models.transformers.fusers.attention import AttentionFuser
 
     if context := building.get():
+        kept = dict(whole.outermost(root, context.whole_classes, prefix))
+        context.whole_in_transformers.update(kept.values())
+        context.whole_prefixes += tuple(f"{name}." for name in kept)
         for name, module in root.named_modules(prefix=prefix):
+            if f"{name}.".startswith(context.whole_prefixes) or not classes.is_known(type(module)):
+                continue
             if type(module).__name__ in families.PACKED_MLPS:
                 context.packed_mlps.add(name)
             elif "config" in vars(module) and AttentionFuser.match(None, module):
@@ -57,10 +66,6 @@ def _partition_heads(context: BuildContext, built: nn.Module, name: str) -> None
     spec = replace(attention_spec(sizes.get), norms=families.QK_NORMS)
     module = attention.partition_heads(context, spec, sizes, name, resized=False)
     context.transformers_modules[name] = module
-    reads_head_count = not _HEAD_COUNTS.isdisjoint(inspection.names_in(built.forward))
-    has_packed_qkv = "q_proj" not in dict(built.named_children())  # then vLLM rewrites the head count
-    if reads_head_count and not has_packed_qkv and not module.even:
-        raise context.refusal(f"{type(built).__name__} reshapes by the whole model's head count")
 
 
 @patches.wrap(f"{BACKEND}.fusers.glu:GLUFuser.validate", "vllm_config")
@@ -75,6 +80,21 @@ def fuse_any_width(
         return original(self, module, vllm_config)
     with override_attrs(vllm_config.parallel_config, {"tensor_parallel_size": 1}):
         return original(self, module, vllm_config)
+
+
+@patches.wrap(f"{BACKEND}.fusers.attention:AttentionFuser.fuse", "prefix", "vllm_config")
+def keep_sinks_whole(
+    original: Callable[..., nn.Module],
+    self: AttentionFuser,
+    module: nn.Module,
+    prefix: str,
+    vllm_config: VllmConfig,
+) -> nn.Module:
+    """vLLM gives each rank an equal share of a module's sinks. Remove when `find_heads` goes."""
+    context = building.get()
+    is_whole = context and f"{prefix}.".startswith(context.whole_prefixes)
+    with alone(vllm_config) if is_whole else nullcontext():
+        return original(self, module, prefix, vllm_config)
 
 
 @patches.wrap(f"{BACKEND}.base:Base._create_attention_instances", "prefix")
@@ -93,7 +113,9 @@ def audit_attention(original: Callable[..., None], self: Base, prefix: str = "")
         if sinks is not None:
             sinks.data = sinks.new_empty(module.span(families.Q).padded_size)
         context.transformers_modules[f"{prefix}.{name}"] = module  # as vLLM names its attention layers
+    context.whole_prefixes += tuple(f"{prefix}.{name}" for name in context.whole_prefixes)
     original(self, prefix)
+    context.whole_prefixes = ()
     for name, module in uneven.items():
         audit_heads.audit_parameters(context, module, self.get_submodule(name), name)
     context.transformers_modules.clear()

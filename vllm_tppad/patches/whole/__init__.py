@@ -1,0 +1,1 @@
+"""Keep whole on every rank what is not known to be exact when it is split."""

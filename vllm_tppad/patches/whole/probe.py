@@ -1,0 +1,109 @@
+"""Build a model as one rank, with no memory for weights, and note what each constructor divides by TP.
+
+Every rank gets the same answer, before anything real is built.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from vllm_tppad.patches.whole.alone import alone
+from vllm_tppad.patches.whole.traces import Snapshot
+from vllm_tppad.patching import Patches, override_attrs
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+# These divide on their caller's behalf, and the plugin sizes what they make.
+_SIZED_BY_US = ("vllm.model_executor.layers.fused_moe", "vllm_tppad.patches.layers.embedding")
+_LARGEST_CONSTANT = 1 << 20  # in elements; a larger matrix of zeros or ones is taken for a weight
+
+patches = Patches()
+_running: ContextVar[Probe | None] = ContextVar("running", default=None)
+
+
+@dataclass
+class Probe:
+    model: nn.Module
+    divided: dict[nn.Module, list[int]] = field(default_factory=lambda: defaultdict(list))
+    built_deferring: set[nn.Module] = field(default_factory=set)  # linears made with `reduce_results=False`
+
+
+class One(int):
+    """The TP size during a probe."""
+
+    def __rfloordiv__(self, size: int) -> int:
+        _note_division(size)
+        return size
+
+    def __rmod__(self, size: int) -> int:
+        _note_division(size)
+        return 0
+
+
+class _WeightsOnMeta(TorchFunctionMode):
+    """Other tensors stay real: a constructor may read their values, or keep a workspace for the process."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_blank = function in (torch.empty, torch.empty_like)
+        if is_blank or (function in (torch.zeros, torch.ones) and kwargs.get("device") is None):
+            tensor = function(*args, **kwargs | {"device": "meta", "pin_memory": False})
+            if tensor.ndim > 1 and (is_blank or tensor.numel() > _LARGEST_CONSTANT):
+                return tensor
+        return function(*args, **kwargs)
+
+
+def _note_division(size: int) -> None:
+    """For the innermost module that is being constructed."""
+    probe, frame = _running.get(), inspect.currentframe()
+    while probe and frame and not frame.f_globals["__name__"].startswith(_SIZED_BY_US):
+        if frame.f_code.co_name == "__init__" and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            probe.divided[module].append(size)
+            return
+        frame = frame.f_back
+
+
+def run(
+    model_class: type[nn.Module], construct: Callable[[nn.Module], None], vllm_config: VllmConfig
+) -> Probe:
+    from vllm.config import CompilationMode
+    from vllm.model_executor.offloader import base as offloaders
+
+    probe = Probe(model_class.__new__(model_class))
+    with ExitStack() as stack:
+        stack.callback(Snapshot(vllm_config).restore)
+        stack.callback(_running.reset, _running.set(probe))
+        stack.enter_context(alone(vllm_config, One(1)))
+        stack.enter_context(override_attrs(vllm_config.compilation_config, {"mode": CompilationMode.NONE}))
+        stack.enter_context(override_attrs(offloaders, {"_instance": offloaders.NoopOffloader()}))
+        stack.enter_context(_WeightsOnMeta())
+        construct(probe.model)
+    return probe
+
+
+@patches.wrap("vllm.model_executor.layers.linear:RowParallelLinear.__init__", "reduce_results")
+def note_deferring(
+    original: Callable[..., None], self: RowParallelLinear, *args: object, **kwargs: object
+) -> None:
+    """A parent may flip `reduce_results` later. Remove when vLLM's modules say who sums their output."""
+    original(self, *args, **kwargs)
+    if (probe := _running.get()) and not self.reduce_results:
+        probe.built_deferring.add(self)
