@@ -1,6 +1,6 @@
 """Tiny random checkpoints, laid out on disk as the real ones are."""
 
-from tests.checkpoints.additions import dflash, eagle, lora, merged, with_mtp
+from tests.checkpoints.additions import assistant, dflash, dspark, eagle, lora, merged, with_mtp
 from tests.checkpoints.formats import FORMATS
 from tests.checkpoints.models import FAMILIES, tiny
 from tests.checkpoints.quantize import dequantized, quantized
@@ -9,8 +9,10 @@ from tests.checkpoints.vision import image_prompt
 __all__ = [
     "FAMILIES",
     "FORMATS",
+    "assistant",
     "dequantized",
     "dflash",
+    "dspark",
     "eagle",
     "image_prompt",
     "lora",

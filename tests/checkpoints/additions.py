@@ -99,6 +99,33 @@ def dflash(**overrides):
     return write(new_folder("dflash"), config, random_tensors(shapes))
 
 
+def dspark():
+    """The same, with a head that biases each token by the one before."""
+    config, tensors = read(dflash())
+    shapes = {f"markov_head.markov_w{index}.weight": (config["vocab_size"], 16) for index in (1, 2)}
+    config |= {"architectures": ["Qwen3DSparkModel"], "markov_rank": 16, **config["dflash_config"]}
+    return write(new_folder("dspark"), config, tensors | random_tensors(shapes))
+
+
+def assistant(target):
+    """Gemma-4's draft. It has only queries, and reads the caches of the target's last layers."""
+    text, tensors = read(target)
+    layers, hidden = 2, text["hidden_size"]
+    shapes = {
+        name: tensor.shape
+        for name, tensor in tensors.items()
+        if not re.search(r"\.[kv]_(proj|norm)|layers\.[^01]\.|lm_head", name)
+    }
+    shapes |= {"pre_projection.weight": (hidden, 2 * hidden), "post_projection.weight": (hidden, hidden)}
+    text |= {"num_hidden_layers": layers, "num_kv_shared_layers": layers, "vocab_size_per_layer_input": 0}
+    text["layer_types"] = text["layer_types"][:layers]
+    if by_layer := text.get("per_layer_config"):
+        text["per_layer_config"] = {index: each for index, each in by_layer.items() if int(index) < layers}
+    config = {"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}
+    config |= {"backbone_hidden_size": hidden, "text_config": text, "tie_word_embeddings": True}
+    return write(new_folder("assistant"), config, random_tensors(shapes))
+
+
 def lora(folder, targets=PROJECTIONS, rank=8, seed=0):
     """A PEFT adapter for the language model's matrices whose last names are among `targets`."""
     return _lora(folder, tuple(targets), rank, seed)[0]

@@ -132,6 +132,21 @@ FAMILIES = {
         mamba_d_state=16,
         mamba_chunk_size=16,
     ),
+    "falcon_h1": dict(
+        HEADS,
+        num_hidden_layers=3,
+        mamba_d_ssm=256,
+        mamba_n_heads=8,
+        mamba_d_state=16,
+        mamba_chunk_size=16,
+        mamba_rms_norm=True,
+        key_multiplier=0.8,
+        mlp_multipliers=[0.5, 2.0],
+        ssm_multipliers=[0.6, 1.3, 0.8, 1.7, 0.4],
+    ),
+    "lfm2": dict(
+        BASE, layer_types=["conv", "conv", "full_attention"], conv_bias=True, conv_dim=256, block_dim=256
+    ),
     "gemma3n": dict(
         HEADS,
         **WINDOWS,

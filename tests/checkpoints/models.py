@@ -3,11 +3,11 @@
 import functools
 import json
 
-from tests.checkpoints import deepseek_v4, families, kimi, pretrained, vision
+from tests.checkpoints import deepseek_v4, families, kimi, pretrained, step, vision
 from tests.checkpoints.files import new_folder
 
-FAMILIES = families.FAMILIES | deepseek_v4.FAMILIES | kimi.FAMILIES | vision.FAMILIES
-WRITERS = {family: module.save for module in (deepseek_v4, kimi, vision) for family in module.FAMILIES}
+FAMILIES = families.FAMILIES | deepseek_v4.FAMILIES | kimi.FAMILIES | step.FAMILIES | vision.FAMILIES
+WRITERS = {family: module.save for module in (deepseek_v4, kimi, step, vision) for family in module.FAMILIES}
 
 
 def tiny(family, **overrides):

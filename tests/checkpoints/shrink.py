@@ -3,7 +3,7 @@
 import re
 
 HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 DEPTHS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
 VOCABULARY, WIDTH = 443, 448  # neither 3 nor 5 divides the width, or the vocabulary once it is padded
 TOWER = re.compile("vision|visual|audio|speech|sound|encoder|projector|talker|code2wav|token2wav")
@@ -43,25 +43,24 @@ def shrunk(config, heads, kv_heads):
     if not hidden:
         return {key: _token(key, value) for key, value in config.items()}
     new_hidden = heads * min(hidden // count, 128) if count and hidden % count == 0 else heads * 64
-    has_kinds = any(isinstance(value, list) and len(value) == layers for value in config.values())
-    depth = min(layers or 2, 4 if has_kinds else 2)
+
+    def is_by_layer(key, value):
+        is_sequence = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
+        return is_sequence and layers and layers <= len(value) <= layers + 3 and "token" not in key
+
+    depth = min(layers or 2, 4 if any(is_by_layer(*item) for item in config.items()) else 2)
 
     def changed(key, value):
-        if (
-            isinstance(value, list | str)
-            and len(value) == layers
-            and re.search("layer|pattern|ratio|size|head", key)
-        ):
-            return (
-                _of_every_kind(value, depth)
-                if isinstance(value, str)
-                else [changed(key.removesuffix("_per_layer"), each) for each in _of_every_kind(value, depth)]
-            )
+        if is_by_layer(key, value):
+            kinds = _of_every_kind(value[:layers], depth)
+            return kinds if isinstance(value, str) else [changed(key, each) for each in kinds]
+        if key == "per_layer_config" and value:  # of the layers of the later kind, which now comes last
+            return {str(depth - 1): {"head_dim": next(iter(value.values())).get("head_dim", 128)}}
         if type(value) is not int:
             return _token(key, value)
         if key in DEPTHS:
             return depth
-        if key in HEADS:
+        if key in HEADS or key.endswith("coder_attention_heads"):
             return heads
         if re.fullmatch("num_(key_value|kv)_heads|multi_query_group_num|num_attention_groups", key):
             return heads if config.get("kv_lora_rank") else kv_heads
@@ -69,12 +68,10 @@ def shrunk(config, heads, kv_heads):
             return max(2, value * new_hidden // hidden)
         size = _lookup(SIZES, key)
         if size is not None and value:
-            return size
-        return (
-            new_hidden
-            if value == hidden and re.search("size|dim|n_embd|d_model", key)
-            else _token(key, value)
-        )
+            return min(size, value) if size < 8 else size
+        if value in (hidden, 2 * hidden) and re.search("size|dim|n_embd|d_model", key):
+            return value // hidden * new_hidden
+        return _token(key, value)
 
     return {key: changed(key, value) for key, value in config.items()}
 

@@ -1,4 +1,4 @@
-"""Families that the plugin's tables do not name, as transformers initialises them."""
+"""Families whose attention has the usual names, as transformers initialises them."""
 
 import torch
 

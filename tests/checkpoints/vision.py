@@ -64,6 +64,20 @@ FAMILIES = {
             video_processor=("Qwen2VLVideoProcessor", QWEN["image_processor"][1]),
         ),
     ),
+    "qwen2_vl": family(  # its config calls the tower's width `embed_dim`, and leaves the MLP's to a ratio
+        "qwen2_vl",
+        text(
+            "qwen2",
+            model_type="qwen2_vl_text",
+            rope_parameters=dict(rope_type="default", mrope_section=[4, 6, 6]),
+        ),
+        dict(depth=2, embed_dim=192, hidden_size=256, num_heads=6, mlp_ratio=2, patch_size=16),
+        **QWEN
+        | dict(
+            processor="Qwen2VLProcessor",
+            video_processor=("Qwen2VLVideoProcessor", QWEN["image_processor"][1]),
+        ),
+    ),
     "qwen3_vl": family(
         "qwen3_vl",
         text("qwen3", model_type="qwen3_vl_text", **QWEN3_ROPE),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import dflash, eagle, quantized, tiny, with_mtp
+from tests.checkpoints import assistant, dflash, dspark, eagle, quantized, tiny, with_mtp
 
 BY_CHANCE = {
     "num_speculative_tokens": 2,
@@ -70,10 +70,16 @@ def test_a_separate_model_that_is_told_to_take_one_rank(exact, one_rank):
 
 
 @pytest.mark.slow
-def test_dflash_keeps_the_same_heads_in_each_layer(exact, one_rank):
-    draft = BY_CHANCE | {"method": "dflash", "model": dflash()}
+@pytest.mark.parametrize("make", [dflash, dspark])
+def test_dflash_keeps_the_same_heads_in_each_layer(exact, one_rank, make):
+    draft = BY_CHANCE | {"method": make.__name__, "model": make()}
     whole, _ = exact(tiny("qwen3"), 3, "sim-h100", speculative_config=draft)
     assert whole.tokens != one_rank(tiny("qwen3")).tokens
+
+
+@pytest.mark.slow
+def test_gemma_4s_assistant_has_the_heads_of_the_caches_that_it_reads(exact, one_rank):
+    check(exact, one_rank, tiny("gemma4"), method="mtp", model=assistant(tiny("gemma4")))
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ import pytest
 from tests.checkpoints import image_prompt, tiny
 from tests.sweeps.families import SMOL_VLM, TOWERS, red_square
 
-HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybrid"]
-HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv"]
+HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "granitemoehybrid", "falcon_h1", "lfm2"]
+HYBRIDS += ["gemma4", "gemma4_moe", "gemma4_shared_kv", "step3p5"]
 
 
 @pytest.mark.slow_after_first

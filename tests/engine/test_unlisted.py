@@ -1,11 +1,10 @@
-"""Families that no table names are laid out from their own layers, or refused. So are encoders."""
+"""Known families that need no entry in the tables of heads, and models that do not generate text."""
 
 import pytest
 
 from tests.checkpoints import files, tiny
-from tests.checkpoints.unlisted import GQA, UNLISTED, saved
+from tests.checkpoints.unlisted import UNLISTED, saved
 from tests.sweeps.families import ENCODERS, pooled
-from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu import engine
 
 
@@ -20,50 +19,6 @@ def test_laid_out(exact, model_type):
 def test_real_gpt2(exact, platform):
     whole, _ = exact("openai-community/gpt2", 5, platform, prompts=["One, two, three,"], max_tokens=3)
     assert whole.texts[0].startswith(" four")
-
-
-@pytest.mark.parametrize(
-    ("model_type", "sizes", "cause"),
-    [
-        ("falcon", {"alibi": True}, "works out for itself which heads"),
-        ("stablelm", GQA, "reshapes by the whole model's head count"),
-        ("lfm2", GQA | {"conv_dim": 256, "layer_types": ["conv", "full_attention"]}, r"conv"),
-        ("biogpt", {"intermediate_size": 512}, "does not split the projections of .*self_attn"),
-    ],
-)
-def test_refused(cpu, model_type, sizes, cause):
-    with pytest.raises(Refused, match=f"{cause}.*--tensor-parallel-size 2 and --tensor-parallel-size 4"):
-        engine.run(cpu, saved(model_type, **sizes), 3)
-
-
-FALCON_H1 = GQA | {"head_dim": 32, "mamba_d_state": 16, "mamba_n_groups": 1, "mlp_multipliers": [0.5, 2.0]}
-
-
-@pytest.mark.parametrize(
-    ("mixer", "cause"),
-    [
-        ({"mamba_d_ssm": 256, "mamba_n_heads": 8}, "FalconH1SSMDecoderLayer cuts its tensors"),
-        ({"mamba_d_ssm": 192, "mamba_n_heads": 6}, r"FalconH1MLP\) treats each column alone.*tp_size"),
-    ],
-    ids=["its mixer", "its MLP"],
-)
-def test_falcon_h1_finds_its_multipliers_by_equal_shards(cpu, mixer, cause):
-    with pytest.raises(Refused, match=cause):
-        engine.run(cpu, saved("falcon_h1", **FALCON_H1, **mixer), 3)
-
-
-def test_an_unknown_activation_is_not_split_around(cpu):
-    def centre_the_columns():
-        from vllm.model_executor.models import qwen3
-
-        class Centred(qwen3.SiluAndMul):
-            def forward(self, x):
-                return super().forward(x - x.mean(-1, keepdim=True))
-
-        qwen3.SiluAndMul = Centred
-
-    with pytest.raises(Refused, match=r"layers\.0\.mlp \(Qwen3MLP\) treats each column alone.*Centred"):
-        engine.run(cpu, tiny("qwen3"), 3, prepare=centre_the_columns)
 
 
 @pytest.mark.slow
@@ -93,3 +48,24 @@ def test_a_reranker_whose_head_is_built_while_it_loads(cpu):
 def test_embedding_and_reranking(cpu, model):
     found, allowed = pooled(cpu, model, 5)
     assert found < allowed
+
+
+@pytest.mark.slow
+def test_transcription(cpu):
+    """Whisper's 6 heads, on 4 ranks."""
+
+    def transcribe(tp):
+        import numpy
+
+        time = numpy.arange(16_000, dtype="float32") / 16_000
+        audio = {"audio": (numpy.sin(3000 * time**2), 16_000)}
+        prompt = {
+            "prompt": "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>",
+            "multi_modal_data": audio,
+        }
+        options = {"max_num_batched_tokens": 2048, "max_num_seqs": 1, "kv_cache_memory_bytes": 256 << 20}
+        llm = engine.start("openai/whisper-tiny", tensor_parallel_size=tp, **options)
+        return engine.generate(llm, [prompt], max_tokens=4, prompt_logprobs=False)
+
+    (whole,), (split,) = cpu.run(transcribe, 1, 1), cpu.run(transcribe, 1, 4)
+    assert whole.texts[0].strip() and engine.difference(whole, split) < 1e-4

@@ -39,7 +39,7 @@ GUESSES = 12  # of keys that a config lacks
 
 
 def answer(folder, tp):
-    """In a launcher's process: tokens and log-probabilities, or a pooling model's numbers, and what is whole."""
+    """In a launcher's process: tokens and log-probabilities or pooled numbers, and what is kept whole."""
     signal.alarm(TIMEOUT)
     options = {"skip_tokenizer_init": True, "max_model_len": 64, "disable_log_stats": True, **TEXT_ONLY}
     llm = engine.start(folder, tensor_parallel_size=tp, **options)

@@ -156,6 +156,7 @@ HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
     "MiniMaxM2Attention": replace(AUDITED, norms=QK_NORMS),
     "OAIAttention": UNREPEATED,
     "Qwen2_5_VisionAttention": AUDITED,
+    "SiglipAttention": replace(ATTENTION, width=()),
     "DeepseekV2Attention": MLA,
     "DeepseekV2MLAAttention": MLA,
     "DeepseekV32Attention": MLA,

@@ -17,11 +17,11 @@ def _under(package: str, names: str) -> tuple[str, ...]:
 
 _PLUMBING = "adapters expert_substitution interfaces interfaces_base transformers utils"
 _LANGUAGE_MODELS = """
-    afmoe apertus bailing_moe bert bloom chatglm cohere2_moe commandr deepseek_v2 domyn_edge ernie45_moe
+    afmoe apertus bailing_moe bert bloom cohere2_moe commandr deepseek_v2 domyn_edge ernie45_moe
     exaone4 exaone_moe gemma2 gemma3 gemma3n gemma4 glm4 glm4_moe glm4_moe_lite gpt2 gpt_oss granite
     granitemoe granitemoehybrid granitemoeshared hy_v3 hyperclovax laguna llama llama4 mamba2 minimax_m2
-    mistral mixtral modernbert nemotron nemotron_nas opt orion phimoe qwen3 qwen3_5 qwen3_moe qwen3_next rnj1
-    roberta solar falcon_h1 lfm2_moe step3p5
+    mistral mixtral nemotron nemotron_nas opt orion phimoe qwen3 qwen3_5 qwen3_moe qwen3_next rnj1
+    qwen2_rm roberta solar falcon_h1 lfm2_moe step3p5
 """
 _MULTIMODAL_MODELS = """
     gemma3_mm gemma3n_mm gemma4_mm idefics3 kimi_k25 mllama4 qwen2_5_vl qwen3_vl qwen3_vl_moe
@@ -32,16 +32,25 @@ _DRAFTS = """
     qwen3_dspark qwen3_eagle3 qwen3_next_mtp gemma4_mtp step3p5_mtp
 """
 _OF_TRANSFORMERS = """
-    llama mistral olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe smollm3 starcoder2
+    arcee axk1 cwm deepseek_v3 glm glm4_moe hunyuan_v1_dense hunyuan_v1_moe jais2 kolibri1 llama mellum mistral olmo olmo2 olmo3
+    olmoe phi phi3 qwen2 qwen2_moe seed_oss smollm3 starcoder2 vaultgemma youtu
+"""
+# Their attention and MLPs are copies of those, statement for statement.
+_COPIES = """
+    ernie4_5 ernie4_5_moe eurobert flex_olmo gemma granite granitemoe helium hyperclovax minimax_m2 ministral
+    mixtral phimoe solar_open
 """
 # Files that also have a class that is not known.
-_CLASSES = "lfm2.Lfm2Attention lfm2.Lfm2MLP"
+_CLASSES = """
+    chatglm.GLMMLP internlm2.InternLM2MLP lfm2.Lfm2Attention lfm2.Lfm2MLP lfm3.Lfm3Attention lfm3.Lfm3MLP
+    minicpm.MiniCPMAttention minicpm.MiniCPMMLP
+"""
 SPLIT = (
     *_under(_MODELS, _CLASSES),
     *_under(_MODELS, f"{_PLUMBING} {_LANGUAGE_MODELS} {_MULTIMODAL_MODELS} {_TOWERS} {_DRAFTS}"),
     *_under(_PACKAGES, "common deepseek_v32 deepseek_v4 deepseek_v41 kimi_k3 nemotron_h qwen3_5"),
     *_under(_MIXERS, "abstract gdn.base gdn.qwen_gdn_linear_attn mamba_mixer2 short_conv"),
-    *_under(_TRANSFORMERS, _OF_TRANSFORMERS),
+    *_under(_TRANSFORMERS, f"{_OF_TRANSFORMERS} {_COPIES}"),
 )
 
 # Code that counts on equal shards after it is built, where a probe cannot see it: in loaders, kernels and

@@ -80,7 +80,7 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
     try:
         with alone(vllm_config) if type(self) in whole_classes else nullcontext():
             construct(self)
-    except AssertionError as error:  # vLLM's own checks of divisibility
+    except (AssertionError, ValueError) as error:  # vLLM's own checks of divisibility
         if (complaint := late.complaint_about_sizes(error)) is None:
             raise
         raise context.refusal(
@@ -136,7 +136,7 @@ def skip_needless_check(
     key: str, original: Callable[..., None], self: nn.Module, *args: object, **kwargs: object
 ) -> None:
     vllm_config = bind_arguments(original, self, *args, **kwargs).arguments.get("vllm_config")
-    if not building.get() or vllm_config is None:
+    if not (building.get() or is_alone.get()) or vllm_config is None:
         return original(self, *args, **kwargs)
     config = vllm_config.model_config.hf_text_config
     with override_attrs(config, {key: _DivisibleByAnything(getattr(config, key))}):
