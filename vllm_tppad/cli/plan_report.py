@@ -26,6 +26,7 @@ def data(name: str, count: int, comparison: Comparison, command: Command) -> dic
             **vars(split),
             "nodes": split.nodes(gpu.per_node),
             "plugin": row.built.plugin,
+            "kept_whole": row.built.kept_whole,
             "fits": row.fits,
             "weight_bytes": row.fullest.weights,
             "host_bytes": row.fullest.host,
@@ -72,9 +73,12 @@ def show(name: str, count: int, comparison: Comparison, command: Command, length
     _table(comparison)
     for split, error in comparison.survey.refused:
         _say(f"{split}: {will_not_start(error)}")
+    for row in comparison.rows:
+        for line in row.built.kept_whole:
+            _say(f"{row.built.split}: {line}")
     drawn = best if best and best.built.split.tp > 1 else comparison.rows[0]
     for axis, heads in diagram.head_axes(comparison.survey.model).items():
-        if (tp := drawn.built.split.tp) > 1:
+        if (tp := drawn.built.split.tp) > 1 and not drawn.built.kept_whole:
             print(f"{axis} at TP {tp}:", *diagram.draw(heads, tp), "", sep="\n")
     if not best:
         return _what_fits(count, comparison, command)

@@ -17,23 +17,23 @@ def _under(package: str, names: str) -> tuple[str, ...]:
 
 _PLUMBING = "adapters expert_substitution interfaces interfaces_base transformers utils"
 _LANGUAGE_MODELS = """
-    afmoe apertus bailing_moe bert bloom cohere2_moe commandr deepseek_v2 domyn_edge ernie45_moe
-    exaone4 exaone_moe gemma2 gemma3 gemma3n gemma4 glm4 glm4_moe glm4_moe_lite gpt2 gpt_oss granite
-    granitemoe granitemoehybrid granitemoeshared hy_v3 hyperclovax laguna llama llama4 mamba2 minimax_m2
-    mistral mixtral nemotron nemotron_nas opt orion phimoe qwen3 qwen3_5 qwen3_moe qwen3_next rnj1
-    qwen2_rm roberta solar falcon_h1 lfm2_moe step3p5
+    afmoe apertus bailing_moe bert bloom cohere2_moe commandr deepseek_v2 domyn_edge ernie45_moe exaone4
+    exaone_moe falcon_h1 gemma2 gemma3 gemma3n gemma4 glm4 glm4_moe glm4_moe_lite gpt2 gpt_oss granite
+    granitemoe granitemoehybrid granitemoeshared hy_v3 hyperclovax laguna lfm2_moe llama llama4 mamba2
+    minimax_m2 mistral mixtral nemotron nemotron_nas opt orion phimoe qwen2_rm qwen3 qwen3_5 qwen3_moe
+    qwen3_next rnj1 roberta solar step3p5
 """
 _MULTIMODAL_MODELS = """
     gemma3_mm gemma3n_mm gemma4_mm idefics3 kimi_k25 mllama4 qwen2_5_vl qwen3_vl qwen3_vl_moe
 """
 _TOWERS = "idefics2_vision_model intern_vit kimi_k25_vit siglip"
 _DRAFTS = """
-    deepseek_eagle deepseek_eagle3 deepseek_mtp glm4_moe_mtp llama_eagle llama_eagle3 qwen3_dflash
-    qwen3_dspark qwen3_eagle3 qwen3_next_mtp gemma4_mtp step3p5_mtp
+    deepseek_eagle deepseek_eagle3 deepseek_mtp gemma4_mtp glm4_moe_mtp llama_eagle llama_eagle3 qwen3_dflash
+    qwen3_dspark qwen3_eagle3 qwen3_next_mtp step3p5_mtp
 """
 _OF_TRANSFORMERS = """
-    arcee axk1 cwm deepseek_v3 glm glm4_moe hunyuan_v1_dense hunyuan_v1_moe jais2 kolibri1 llama mellum mistral olmo olmo2 olmo3
-    olmoe phi phi3 qwen2 qwen2_moe seed_oss smollm3 starcoder2 vaultgemma youtu
+    arcee axk1 cwm deepseek_v3 glm glm4_moe hunyuan_v1_dense hunyuan_v1_moe jais2 kolibri1 llama mellum
+    mistral olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe seed_oss smollm3 starcoder2 vaultgemma youtu
 """
 # Their attention and MLPs are copies of those, statement for statement.
 _COPIES = """

@@ -21,13 +21,14 @@ def plan_summary(plan: ShardPlan) -> str:
     layout = replace(layout, model=replace(layout.model, axes=split_axes))
     sentences = [summary(layout)] if layout.uneven() else []
     if plan.whole:
-        sentences.append(_kept_whole(plan))
+        sentences.append(kept_whole(plan))
     else:
         sentences += [f"No layer is split by the config's {axis.name}." for axis in unsplit]
     return " ".join(sentences) or f"{layout} divides every layer as it was built."
 
 
-def _kept_whole(plan: ShardPlan) -> str:
+def kept_whole(plan: ShardPlan) -> str:
+    """What every rank holds all of, and what that costs."""
     names = ", ".join(f"{each.count} x {each.name}" for each in plan.whole)
     size, tp = sum(each.bytes for each in plan.whole) / 2**20, plan.layout.tp
     cache = ", and all of their KV cache" if any(each.has_cache for each in plan.whole) else ""

@@ -38,6 +38,7 @@ class Rank:
     pickled: bytes = field(repr=False)
     layouts: tuple[str, ...] = ()  # the lines that the model and its draft log at start
     corrections: tuple[str, ...] = ()  # what the plugin changes, apart from the layout
+    kept_whole: tuple[str, ...] = ()  # the part of those lines that is about modules which are not split
 
     @property
     def kv_layer_configs(self) -> dict[str, Any]:
@@ -138,6 +139,7 @@ def describe(worker: "Worker") -> Rank:
         pickled=cloudpickle.dumps(answers),
         layouts=tuple(messages.plan_summary(plan) for plan in records.plans),
         corrections=tuple(corrections.noted),
+        kept_whole=tuple(messages.kept_whole(plan) for plan in records.plans if plan.whole),
     )
 
 

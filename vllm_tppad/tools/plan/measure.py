@@ -19,7 +19,7 @@ from vllm_tppad.gpus import Gpu
 from vllm_tppad.layout import families
 from vllm_tppad.nogpu.dry import build, shortcuts, worker
 from vllm_tppad.nogpu.dry.executor import Replay
-from vllm_tppad.patches.config.metadata import layout_of, layouts_of
+from vllm_tppad.patches.config.metadata import layout_of
 from vllm_tppad.patches.config.sizes import describe
 from vllm_tppad.patches.records import shards_of
 from vllm_tppad.patching import override_attrs
@@ -156,7 +156,8 @@ def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:
     groups = (group for group in executor.plan.global_kv_cache_groups if not group.host_resident)
     return Built(
         split=split,
-        plugin=bool(layouts_of(config)) or any(rank.built.corrections for rank in ranks),
+        plugin=any(rank.built.layouts or rank.built.corrections for rank in ranks),
+        kept_whole=tuple(dict.fromkeys(line for rank in ranks for line in rank.built.kept_whole)),
         stages=tuple(
             Stage(rank.weight_bytes, rank.host_bytes, stage.bytes_per_block, dense, experts)
             for (rank, dense, experts, _), stage in zip(ranks, executor.plan.pipeline_stages, strict=True)

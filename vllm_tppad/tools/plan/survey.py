@@ -44,6 +44,7 @@ class Built:
     groups: tuple[CacheGroup, ...]
     utilization: float  # vLLM's share of the GPU's memory
     kv_bytes: int | None  # if the flags fix it
+    kept_whole: tuple[str, ...] = ()  # what is not split, and what that costs
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from vllm_tppad.layout import messages
 from vllm_tppad.nogpu import engine
-from vllm_tppad.patches import corrections
+from vllm_tppad.patches import corrections, records
 from vllm_tppad.tools.verify.footprint import Footprint
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def judge(reference: Run, other: Run, tolerance: float | None = None) -> tuple[b
 
 
 def _corrections(worker: object) -> list[str]:
-    return corrections.noted
+    return corrections.noted + [messages.kept_whole(plan) for plan in records.plans if plan.whole]
 
 
 def _rounds_coarsely(worker: "Worker") -> bool:
