@@ -2,10 +2,11 @@
 
 import json
 import re
+import tempfile
 from pathlib import Path
 
 from tests.checkpoints import files
-from tests.checkpoints.tensors import random_tensors
+from tests.checkpoints.tensors import random_tensor, random_tensors
 from vllm_tppad.nogpu.dry import build
 
 OPTIONS = {"max_model_len": 64, "enforce_eager": True, "distributed_executor_backend": "mp"}
@@ -71,3 +72,17 @@ def _experts(layer, prefix, leaf, shape):
 def write(folder, config, shapes=None):
     Path(folder, "config.json").write_text(json.dumps(config))
     return files.write(folder, config, random_tensors(shapes)) if shapes else folder
+
+
+def write_with_transformers(folder):
+    """For a class whose loader takes only the real checkpoints' names."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    build.cap_memory()
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.copy_(random_tensor(name, tensor.shape))
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        files.write(folder, json.loads(Path(folder, "config.json").read_text()), files.read(saved)[1])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import image_prompt, lora, merged, tiny
+from tests.checkpoints import eagle, image_prompt, lora, merged, tiny
 from tests.checkpoints.unlisted import GQA, saved
 from tests.without import forgetting
 from vllm_tppad.errors import LayoutMismatch, Refused
@@ -246,6 +246,17 @@ def test_torch_compile_traces_a_whole_module(split):
     """CPU ranks trace with dynamo, which has to follow the change of group."""
     difference, whole = split(tiny("glm4_moe", **TWO_LAYERS), forgetting("glm4_moe"), enforce_eager=False)
     assert difference < 1e-4 and whole == {"Glm4MoeAttention", "Glm4MoeMLP"}
+
+
+@pytest.mark.slow
+def test_a_whole_draft_beside_a_split_target(cpu, one_rank):
+    from tests.engine.test_drafts import BY_CHANCE
+
+    model, draft = tiny("qwen3"), {"speculative_config": BY_CHANCE | {"method": "eagle3", "model": eagle(3)}}
+    found = engine.run(cpu, model, 3, prepare=forgetting("llama", "llama_eagle3"), **draft)
+    assert (
+        engine.difference(one_rank(model, **draft), found) < 1e-4 and found.tokens != one_rank(model).tokens
+    )
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import re
 import signal
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tests.checkpoints import from_vllm, shrink
@@ -126,8 +126,14 @@ class Sweep:
 
     def reference(self, folder, config, shapes, row):
         """The first platform on which one rank computes, and its answer."""
-        for unfuse in (True, False):
-            from_vllm.write(folder, config, shapes if unfuse else self.shapes(folder, False))
+        writers = (
+            lambda: from_vllm.write(folder, config, shapes),
+            lambda: from_vllm.write(folder, config, self.shapes(folder, False)),
+            lambda: self.launcher("h100").run(from_vllm.write_with_transformers, 1, folder),
+        )
+        for write in writers:  # until vLLM's loader takes the names
+            with suppress(Exception):  # transformers may lack the model, which leaves the last checkpoint
+                write()
             for platform in self.platforms:
                 try:
                     expected, _ = self.engine(platform, folder, 1)

@@ -25,6 +25,7 @@ HANDLED = {
     rf"model_executor/model_loader/weight_utils|{MODELS}transformers/fusers/attention": "layers/audit_heads.py",
     rf"{MODELS}transformers/fusers/(merged_column|mla|packed_qkv|qkv)": "built within the model's constructor",
     rf"{LAYERS}minimax_rms_norm|{MODELS}transformers/fusers/rms_norm": "layers/norms.py replaces the norm",
+    rf"{MODELS}falcon_h1": "models/falcon_h1.py",
     rf"{MODELS}qwen3_dflash": "models/dflash.py",
     r"lora/layers/(base_linear|column_parallel_linear|row_parallel_linear|fused_moe)": "weights/lora.py",
     r"v1/attention/ops/shardq|models/deepseek_v32/attention.py DeepseekV32Attention.(process|forward )": (
@@ -34,17 +35,15 @@ HANDLED = {
     r"model_executor/kernels/linear/cute_dsl/gemm_rs_ar": "layers/fused_all_reduce.py keeps it from uneven layers",
     r"model_executor/warmup/kernel_warmup": "autotuning is off where ranks' shapes differ",
 }
-REFUSED = {
+WHOLE = {
     PACKAGES: "a family with code of its own for equal shards",
     rf"lora/layers/custom_layer|models/common/ops/gemm_rs_ar|{MODELS}config.py MiniMaxM3": "for those families",
-    rf"{MODELS}(bailing_moe_v3|bert_with_rope|falcon_h1|k2_horizon|mimo_v2(_mtp)?\.py|minicpm|moondream3)": (
-        "EQUAL_SHARD_CLASSES, or layers/audit_mlps.py"
-    ),
-    rf"{MODELS}(ernie45_vl|internlm2|mimo_v2_omni|molmo|olmo_hybrid|openpangu|paddleocr_vl|qwen2_vl)": (
-        "attention that knows its rank, or gathers heads"
-    ),
-    rf"{MODELS}(cohere_asr|whisper)|{LAYERS}mamba/(gdn/(kimi|olmo)_gdn|linear/)": "its heads cannot be found",
-    rf"{LAYERS}(rotary_embedding/fope|quantization/compressed_tensors)": "a parameter with no known axis",
+    rf"{MODELS}(k2_horizon|mimo_v2(_mtp)?\.py|moondream3)|{LAYERS}rotary_embedding/fope": "known.EQUAL_SHARDS",
+    rf"{MODELS}(bailing_moe_v3|bert_with_rope|minicpm|ernie45_vl|internlm2|mimo_v2_omni|molmo|olmo_hybrid|openpangu"
+    rf"|paddleocr_vl|qwen2_vl|cohere_asr|whisper)|{LAYERS}mamba/(gdn/(kimi|olmo)_gdn|linear/)": "not in known.SPLIT",
+}
+REFUSED = {
+    rf"{LAYERS}quantization/compressed_tensors": "a parameter with no known axis",
     rf"{LAYERS}quantization/(torchao|modelopt_block_quant)": "an unknown method or loader",
     rf"{LAYERS}attention/mm_encoder_attention": "--mm-encoder-attn-backend FLASHINFER",
     r"distributed/(kv_transfer|ec_transfer)|v1/hisparse": "KV connectors and offloading",

@@ -5,6 +5,7 @@ as `families.py` says, MLPs that treat each column alone, and parents that leave
 A model whose own file is listed must be made of listed code only, since it is built with no probe.
 """
 
+import functools
 from collections.abc import Iterable
 
 _MODELS, _PACKAGES = "vllm.model_executor.models", "vllm.models"
@@ -69,6 +70,7 @@ _MODEL_CODE = (_MODELS, _PACKAGES, _MIXERS, _TRANSFORMERS)
 _LIBRARIES = ("torch", "transformers", "vllm", "vllm_tppad")  # whose other modules are layers, not models
 
 
+@functools.cache
 def is_known(path: str) -> bool:
     """Of a class's or a file's dotted path."""
     if _within(path, _MODEL_CODE):

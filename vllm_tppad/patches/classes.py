@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterator
 
@@ -19,17 +18,14 @@ def paths_of(cls: type) -> list[str]:
     return [f"{base.__module__}.{base.__name__}" for base in cls.__mro__ if issubclass(base, nn.Module)]
 
 
-@functools.cache
 def is_known(cls: type) -> bool:
     return all(map(known.is_known, paths_of(cls)))
 
 
-@functools.cache
 def is_in_tree(cls: type) -> bool:
     return all(map(known.is_in_tree, paths_of(cls)))
 
 
-@functools.cache
 def assumes_equal_shards(cls: type) -> bool:
     return any(map(known.assumes_equal_shards, paths_of(cls)))
 

@@ -101,7 +101,7 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
 
     if kept := whole.finish(context, self, vllm_config):
         conflicts.check(self, kept, layout, vllm_config)
-        copies.compare_once_loaded(self, kept, vllm_config)
+        copies.compare_once_loaded(self, kept, plan, vllm_config)
     audit_model.check_layers(context, self, vllm_config)
     audit_model.check_against_config(plan, vllm_config)
     handshake.compare_plans(plan, type(self).__name__, vllm_config)

@@ -19,10 +19,14 @@ from vllm_tppad.patches.config import handshake
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+    from vllm_tppad.layout.shard_plan import ShardPlan
+
 _CHUNK = 1 << 24  # bytes; a sum widens them eightfold
 
 
-def compare_once_loaded(model: nn.Module, whole: list[nn.Module], vllm_config: VllmConfig) -> None:
+def compare_once_loaded(
+    model: nn.Module, whole: list[nn.Module], plan: ShardPlan, vllm_config: VllmConfig
+) -> None:
     load_weights: Callable[..., Iterable[str] | None] = model.load_weights
 
     @functools.wraps(load_weights)
@@ -30,9 +34,7 @@ def compare_once_loaded(model: nn.Module, whole: list[nn.Module], vllm_config: V
         model.load_weights = load_weights  # a reload goes through the same loaders
         loaded = load_weights(*args, **kwargs)
         own = _checksums(model, whole, loaded)
-        first = json.loads(
-            handshake.first_answer(f"{type(model).__name__}/whole", json.dumps(own), vllm_config)
-        )
+        first = json.loads(handshake.first_answer(f"{plan.checksum()}/whole", json.dumps(own), vllm_config))
         if differing := [name for name in own if first.get(name) != own[name]]:
             raise LayoutMismatch(
                 f"vllm-tppad: {differing[0]} is kept whole, but the model's loader gave the ranks different "

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from vllm_tppad.layout import known
 from vllm_tppad.patches import classes
+from vllm_tppad.patches.corrections import note
 from vllm_tppad.patches.whole import probe
 from vllm_tppad.patches.whole.choice import Choice
-from vllm_tppad.patching import logger
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,9 +32,7 @@ def whole_classes(
     # The attribute is optional. In that mode a tower is whole too, but the ranks share out the images.
     if choice.has_tower and multimodal and getattr(model_class, "supports_encoder_tp_data", False):
         multimodal.mm_encoder_tp_mode = "data"
-        logger.info_once(
-            "vllm-tppad: Using --mm-encoder-tp-mode data, since %s cannot split the tower.", str(layout)
-        )
+        note(f"The tower runs in --mm-encoder-tp-mode data, since {layout} cannot split it.")
         choice = Choice(probe.run(model_class, construct, vllm_config), layout)
     return choice.classes
 

@@ -7,7 +7,6 @@ rank, and a model that it builds never comes here.
 from __future__ import annotations
 
 import gc
-import inspect
 import re
 import traceback
 from collections.abc import Callable
@@ -21,13 +20,16 @@ from vllm_tppad.patches.whole.traces import Snapshot
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_DIVISION = re.compile(r"%|divi|multiple", re.I)
 _ABOUT_SIZES = re.compile(r"%|divi|multiple|heads|size|shape|dim|parallel|rank|\btp", re.I)
 
 
 def complaint_about_sizes(error: Exception) -> str | None:
     """If the error may be one of vLLM's checks of divisibility: its message, or else its statement."""
-    statement = "".join(inspect.getinnerframes(error.__traceback__)[-1].code_context or ()).strip()
-    if isinstance(error, Refused) or (str(error) and not _ABOUT_SIZES.search(f"{error} {statement}")):
+    if isinstance(error, ValueError):
+        return str(error) if _DIVISION.search(str(error)) and not isinstance(error, Refused) else None
+    statement = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    if str(error) and not _ABOUT_SIZES.search(f"{error} {statement}"):
         return None
     return str(error) or statement
 

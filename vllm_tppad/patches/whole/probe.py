@@ -87,7 +87,7 @@ def run(
     from vllm.config import CompilationMode
     from vllm.model_executor.offloader import base as offloaders
 
-    probe = Probe(model_class.__new__(model_class))
+    probe = Probe(object.__new__(model_class))
     with ExitStack() as stack:
         stack.callback(Snapshot(vllm_config).restore)
         stack.callback(_running.reset, _running.set(probe))
