@@ -17,14 +17,20 @@ REFUSED_LOAD_FORMATS = _names(
     "ipc_cache model_share modelexpress runai_streamer_sharded sharded_state tensorizer"
 )
 
-# These move an encoder's outputs, which every rank has whole.
-ALLOWED_CONNECTORS = _names("ECCPUConnector ECExampleConnector ECMooncakeConnector ECTieringConnector")
-# These move the KV cache, and are refused if heads are uneven, as any other KV connector is.
+# With these, a rank reads back only what it has written itself.
+OFFLOADING_CONNECTORS = _names("OffloadingConnector SimpleCPUOffloadConnector")
+OFFLOADING_SPECS = _names("CPUOffloadingSpec TieringOffloadingSpec")
+OFFLOADING_TIERS = _names("fs")
+# The others move an encoder's outputs, which every rank has whole.
+ALLOWED_CONNECTORS = OFFLOADING_CONNECTORS | _names(
+    "ECCPUConnector ECExampleConnector ECMooncakeConnector ECTieringConnector"
+)
+# These move the KV cache, and are refused if heads are uneven, as any KV connector that is not listed is.
 REFUSED_CONNECTORS = _names("""
     DecodeBenchConnector ExampleConnector ExampleHiddenStatesConnector FlexKVConnectorV1 HF3FSKVConnector
     HiSparseConnector LMCacheConnectorV1 LMCacheMPConnector MoRIIOConnector MooncakeConnector
     MooncakePullConnector MooncakeStoreConnector MultiConnector NixlConnector NixlPullConnector
-    NixlPushConnector OffloadingConnector PrefillBenchConnector SimpleCPUOffloadConnector UMBPStoreConnector
+    NixlPushConnector PrefillBenchConnector UMBPStoreConnector
 """)
 
 # Fields of `ParallelConfig`.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_tppad.layout import families, messages
 from vllm_tppad.layout.layout import Layout
-from vllm_tppad.layout.model import HEADS, LAYERS, Kind
+from vllm_tppad.layout.model import HEADS, LAYERS, Kind, lookup_in
 from vllm_tppad.patches.config import options
 
 if TYPE_CHECKING:
@@ -33,11 +33,6 @@ class Conflict(NamedTuple):
 
 
 CONFLICTS = (
-    Conflict(
-        "KV connectors and KV offloading (--kv-transfer-config, --kv-offloading-size) assume equal heads",
-        HEADS,
-        lambda config: config.kv_transfer_config and config.kv_transfer_config.kv_connector,
-    ),
     Conflict(
         "HiSparse offloading assumes equal heads",
         HEADS,
@@ -74,9 +69,37 @@ def check_options(layout: Layout, vllm_config: VllmConfig) -> None:
     for conflict in CONFLICTS:
         if conflict.is_used(vllm_config):
             _refuse_if_uneven(layout, conflict.cause, conflict.kinds)
+    if cause := _transfer_conflict(vllm_config):
+        _refuse_if_uneven(layout, cause, HEADS)
     load_format = vllm_config.load_config.load_format
     if load_format in options.REFUSED_LOAD_FORMATS:
         _refuse_if_uneven(layout, f"--load-format {load_format} holds shards that were cut for an even split")
+
+
+def _transfer_conflict(vllm_config: VllmConfig) -> str | None:
+    """Why this way to move KV blocks is not known to be exact with uneven heads, and what to use instead."""
+    transfer = vllm_config.kv_transfer_config
+    if transfer is None or not transfer.kv_connector:
+        return None
+    settings = transfer.kv_connector_extra_config
+    to_disk = 'TieringOffloadingSpec with a secondary tier of type "fs" offloads to disk'
+    if lookup_in(vllm_config.model_config.hf_text_config.to_dict())(families.INDEXER):
+        return "KV connectors and KV offloading have not been shown exact with sparse attention"
+    if transfer.kv_connector not in options.OFFLOADING_CONNECTORS or transfer.kv_connector_module_path:
+        return (
+            f"KV connectors other than vLLM's own offloading, such as {transfer.kv_connector}, assume equal "
+            "heads; --kv-offloading-size works, with the native backend"
+        )
+    if transfer.enable_kv_checksum:
+        return "enable_kv_checksum numbers heads as if ranks had equal counts; offloading works without it"
+    if settings.get("canonical_layout"):
+        return "canonical_layout joins equal shards into one page; offloading works without it"
+    if (spec := settings.get("spec_name", "CPUOffloadingSpec")) not in options.OFFLOADING_SPECS:
+        return f"{spec} is not known to take layers of unequal sizes; {to_disk}"
+    for tier in settings.get("secondary_tiers", ()):
+        if tier.get("type") not in options.OFFLOADING_TIERS:
+            return f"The {tier.get('type')} tier could hand out blocks of another layout; {to_disk}"
+    return None
 
 
 def check_class(layout: Layout, cls: type) -> None:

@@ -1,0 +1,240 @@
+"""KV blocks are saved, lost on the simulated GPU and restored, and must then give one rank's results."""
+
+import ctypes
+import mmap
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from tests.checkpoints import tiny
+from vllm_tppad.nogpu import engine
+from vllm_tppad.nogpu.dry import build
+
+PROMPTS = [[(7 * i + 31 * n) % 400 + 3 for i in range(length)] for n, length in enumerate((140, 40))]
+OTHERS = [[token + 1 for token in prompt] for prompt in PROMPTS]
+IDLE = {"num_key_value_heads": 2, "num_hidden_layers": 12}
+# On two ranks the one attention layer fills a block. On the third a state does, of 9.125 pages of memory.
+PACKED = {"num_hidden_layers": 2, "linear_num_key_heads": 5, "linear_num_value_heads": 5}
+PACKED["linear_value_head_dim"] = 128
+# A rank has a wide state and only a narrow page, which is then padded, and which FlashInfer splits in two.
+STRIPS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+STRIPS |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 128}
+SIMPLE = "SimpleCPUOffloadConnector"
+TOKENS = 2
+HOST = {"cpu_bytes_to_use": 16 << 20}
+
+
+def offloading(connector="OffloadingConnector", **settings):
+    transfer = {"kv_connector": connector, "kv_role": "kv_both", "kv_connector_extra_config": HOST | settings}
+    return {"kv_transfer_config": transfer}
+
+
+def to_files(folder):
+    tier = {"type": "fs", "root_dir": str(folder), "n_read_threads": 1, "n_write_threads": 1}
+    return offloading(spec_name="TieringOffloadingSpec", secondary_tiers=[tier])
+
+
+def to_one_file(folder):
+    path = str(folder / "blocks")
+    return offloading(SIMPLE, kv_offload_backend="disk", disk_path=path, disk_capacity_bytes=16 << 20)
+
+
+def start(model, tp, **options):
+    options = {"skip_tokenizer_init": True, "enable_prefix_caching": True, **options}
+    return engine.start(model, tensor_parallel_size=tp, **options)
+
+
+def complete(llm, prompts=PROMPTS):
+    """The result, and how many tokens of each prompt were not computed."""
+    requests, generate = [], llm.generate
+
+    def spy(*args, **kwargs):
+        requests.extend(generate(*args, **kwargs))
+        return requests
+
+    with mock.patch.object(llm, "generate", spy):
+        result = engine.generate(llm, prompts, TOKENS, prompt_logprobs=False)
+    return result, [request.num_cached_tokens for request in requests]
+
+
+def finish_saving(llm):
+    """Blocks are saved in later steps, and are in use until then."""
+    deadline = time.monotonic() + 20
+    while not llm.reset_prefix_cache():
+        assert time.monotonic() < deadline
+        llm.llm_engine.step()
+
+
+def overwrite(worker):
+    for cache in worker.model_runner.kv_caches_by_layer.values():
+        cache.untyped_storage().fill_(0x42)
+
+
+def lose_blocks(llm):
+    finish_saving(llm)
+    llm.collective_rpc(overwrite)
+
+
+def crowd_out(llm):
+    assert complete(llm, OTHERS)[1] == [0, 0]
+    assert llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool.num_gpu_blocks == 6
+
+
+def grow_the_cache():
+    """A GPU's default: the pool is sized after warm-up, and each strip then gets a storage of its own."""
+    import torch
+    from vllm.utils import extensible_tensor
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker import extensible_kv_cache
+
+    from vllm_tppad.nogpu.sim.worker import CompilationTimes, Worker
+
+    reserved = []
+
+    def reserve(size):
+        reserved.append(ctypes.c_char.from_buffer(mmap.mmap(-1, size)))
+        return ctypes.addressof(reserved[-1])
+
+    def view(address, size, device):
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+    def start_engine(self, vllm_config, *args, original=EngineCore.__init__, **kwargs):
+        vllm_config.cache_config.enable_extensible_kv_cache = True
+        original(self, vllm_config, *args, **kwargs)
+        assert vllm_config.cache_config.num_gpu_blocks == 50
+
+    def on_the_gpu(size, device, original=extensible_tensor.ExtensibleTensor, **options):
+        return original(size, "cuda:0", **options)
+
+    driver = mock.Mock(reserve=reserve, uint8_tensor=view, granularity=lambda device: 2 << 20)
+    extensible_tensor.get_vmm_driver = lambda: driver
+    extensible_kv_cache.ExtensibleTensor = on_the_gpu
+    extensible_kv_cache.device_memory_info = lambda device: (1 << 40, 1 << 40)
+    Worker.extensible_kv_cache_unsupported_reason = lambda self: None
+    Worker.compile_or_warm_up_model = lambda self: CompilationTimes(0, 0, num_kv_blocks=50)
+    EngineCore.__init__ = start_engine
+
+
+@pytest.fixture
+def is_exact(one_rank):
+    def check(model, result):
+        whole = one_rank(model, prompts=PROMPTS, max_tokens=TOKENS)
+        return engine.difference(replace(whole, prompt_logprobs=result.prompt_logprobs), result) < 1e-4
+
+    return check
+
+
+@pytest.fixture
+def restores(sim, is_exact):
+    def check(model, options, evict=lose_blocks, prepare=lambda: None):
+        def session():
+            prepare()
+            llm = start(model, 3, **options)
+            first = complete(llm)
+            evict(llm)
+            return first, complete(llm)
+
+        (_, at_first), (result, restored) = sim.run(session, 1)[0]
+        assert at_first == [0, 0] and restored[0] == 128
+        assert is_exact(model, result)
+
+    return check
+
+
+def test_rotating_heads_are_evicted_by_other_requests_and_restored(restores):
+    """The ranks' blocks differ in size. The pool holds one long prompt."""
+    options = {"kv_offloading_size": 1 / 64, "num_gpu_blocks_override": 6, "max_model_len": 160}
+    restores(tiny("llama"), options, evict=crowd_out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes", "options"),
+    [
+        pytest.param("gemma3", IDLE, offloading(blocks_per_chunk=2), id="idle layers"),
+        pytest.param("gemma3", IDLE, offloading(SIMPLE), id="idle layers, simple"),
+        pytest.param("gemma3", {}, offloading(), id="sliding strips"),
+        pytest.param("gemma3", {}, offloading(SIMPLE), id="sliding strips, simple"),
+        pytest.param("qwen3_5", PACKED, offloading(), id="packed"),
+        pytest.param(
+            "qwen3_5", STRIPS, offloading() | {"attention_backend": "FLASHINFER"}, id="padded strips"
+        ),
+    ],
+)
+def test_a_cache_that_grows_after_warm_up(restores, family, sizes, options):
+    restores(tiny(family, **sizes), options, prepare=grow_the_cache)
+
+
+@pytest.mark.slow
+def test_packed_blocks_in_one_file_a_rank(restores, tmp_path):
+    restores(tiny("qwen3_5", **PACKED), to_one_file(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_latent_cache_is_kept_once_for_all_ranks(restores):
+    restores(tiny("deepseek_v3", num_hidden_layers=2, first_k_dense_replace=2), offloading())
+
+
+@pytest.mark.slow
+def test_pipeline_stages(restores):
+    restores(tiny("llama", num_hidden_layers=5), offloading() | {"pipeline_parallel_size": 2})
+
+
+@pytest.mark.slow
+def test_files_are_read_back_only_under_their_layout(sim, is_exact, tmp_path):
+    model = tiny("llama", num_hidden_layers=3)
+
+    def serve(rotation=0, keyed=True, **options):
+        from vllm.v1.kv_offload.cpu import shared_offload_region
+
+        from vllm_tppad.layout.shard_plan import ShardPlan
+        from vllm_tppad.patches.kv_cache import offloading
+
+        shared_offload_region.SHM_PATH = str(tmp_path)  # a killed engine leaves its region behind
+        index = ShardPlan.rotation_index
+        ShardPlan.rotation_index = lambda self, group: index(self, group) + rotation
+        if not keyed:
+            offloading._block_contents = lambda worker: ""
+        llm = start(model, 3, **to_files(tmp_path / "blocks"), **options)
+        before = set(tmp_path.rglob("*.bin"))
+        result, restored = complete(llm)
+        finish_saving(llm)
+        deadline = time.monotonic() + 20
+        while restored == [0, 0] and len(set(tmp_path.rglob("*.bin")) - before) < 5:
+            assert time.monotonic() < deadline
+            complete(llm, [[3]])  # files are written between steps
+        return result, restored
+
+    def outcome(**options):
+        ((result, restored),) = sim.run(lambda: serve(**options), 1)
+        return restored, is_exact(model, result)
+
+    assert outcome() == ([0, 0], True)
+    assert outcome(kv_cache_memory_bytes=32 << 20) == ([128, 32], True)
+    assert outcome(rotation=1) == ([0, 0], True)
+    # Without the key, the same sizes and names hide that each rank now has other heads.
+    assert outcome(keyed=False) == ([0, 0], True)
+    assert outcome(keyed=False, rotation=1) == ([128, 32], False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("llama", offloading("LMCacheConnectorV1"), "such as LMCacheConnectorV1.*--kv-offloading-size works"),
+        ("llama", offloading(canonical_layout=True), "canonical_layout.*works without it"),
+        ("llama", offloading(spec_name="FSOffloadingSpec"), "FSOffloadingSpec.*TieringOffloadingSpec"),
+        ("llama", offloading(secondary_tiers=[{"type": "obj"}]), 'obj tier.*type "fs"'),
+        ("deepseek_v4", offloading(), "sparse attention.*--tensor-parallel-size 2"),
+    ],
+)
+def test_what_is_not_shown_exact_is_refused(dry, family, options, message):
+    def configure(model):
+        from vllm.config import KVTransferConfig
+
+        build.configure(model, 3, kv_transfer_config=KVTransferConfig(**options["kv_transfer_config"]))
+
+    with pytest.raises(ValueError, match=message):
+        dry.run(configure, 1, tiny(family))
