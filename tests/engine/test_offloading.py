@@ -9,8 +9,10 @@ from unittest import mock
 import pytest
 
 from tests.checkpoints import tiny
+from vllm_tppad import gpus
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.dry import build
+from vllm_tppad.tools.check import check
 
 PROMPTS = [[(7 * i + 31 * n) % 400 + 3 for i in range(length)] for n, length in enumerate((140, 40))]
 OTHERS = [[token + 1 for token in prompt] for prompt in PROMPTS]
@@ -119,16 +121,16 @@ def grow_the_cache():
 
 @pytest.fixture
 def is_exact(one_rank):
-    def check(model, result):
+    def compare(model, result):
         whole = one_rank(model, prompts=PROMPTS, max_tokens=TOKENS)
         return engine.difference(replace(whole, prompt_logprobs=result.prompt_logprobs), result) < 1e-4
 
-    return check
+    return compare
 
 
 @pytest.fixture
 def restores(sim, is_exact):
-    def check(model, options, evict=lose_blocks, prepare=lambda: None):
+    def compare(model, options, evict=lose_blocks, prepare=lambda: None):
         def session():
             prepare()
             llm = start(model, 3, **options)
@@ -140,7 +142,7 @@ def restores(sim, is_exact):
         assert at_first == [0, 0] and restored[0] == 128
         assert is_exact(model, result)
 
-    return check
+    return compare
 
 
 def test_rotating_heads_are_evicted_by_other_requests_and_restored(restores):
@@ -217,6 +219,17 @@ def test_files_are_read_back_only_under_their_layout(sim, is_exact, tmp_path):
     # Without the key, the same sizes and names hide that each rank now has other heads.
     assert outcome(keyed=False) == ([0, 0], True)
     assert outcome(keyed=False, rotation=1) == ([128, 32], False)
+
+
+@pytest.mark.slow
+def test_a_dry_start_sets_up_the_connector_and_keeps_a_hybrids_capacity(dry):
+    def started(*flags):
+        flags = [tiny("qwen3_5", **STRIPS), "-tp", "3", "--dtype", "bfloat16", "--enforce-eager", *flags]
+        return check(dry, gpus.find("h100"), [*flags, "--max-num-seqs", "8"], id)[1]
+
+    plain, offloaded = started(), started("--kv-offloading-size", "1")
+    assert offloaded.plan.kv_tokens == plain.plan.kv_tokens
+    assert any("KV offloading was set up" in note for note in offloaded.notes)
 
 
 @pytest.mark.slow

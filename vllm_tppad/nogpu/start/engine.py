@@ -12,7 +12,7 @@ from vllm.v1.engine.core import EngineCore
 
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.launcher import RankTraceback
-from vllm_tppad.nogpu.start import causes, device, libraries, worker
+from vllm_tppad.nogpu.start import causes, device, libraries, offloading, worker
 from vllm_tppad.nogpu.start.executor import DistinctRanks
 from vllm_tppad.nogpu.start.results import Started, Weights
 from vllm_tppad.patches.config.metadata import layouts_of
@@ -109,9 +109,13 @@ def _for_dry_start(
         parallel.reconfigure_for_independent_dp_rank()
     elif parallel.use_all2all and parallel.all2all_backend.startswith("deepep"):
         notes.append("DeepEP is taken to be installed.")
-    if any(getattr(config, name) for name in _CONNECTORS):
+    offloads = offloading.keep_to_the_host(config)
+    if offloads:
+        notes.append("KV offloading was set up without its host memory and files, and copied nothing.")
+    dropped = _CONNECTORS[1:] if offloads else _CONNECTORS
+    if any(getattr(config, name) for name in dropped):
         notes.append("Connectors to other caches and machines were not started.")
-    vars(config).update(dict.fromkeys(_CONNECTORS))
+    vars(config).update(dict.fromkeys(dropped))
     config.kernel_config.enable_flashinfer_autotune = False  # there is nothing to time
     parallel.worker_cls = f"{worker.__name__}.Worker"
     for loading in filter(None, (config.load_config, speculative.draft_load_config if speculative else None)):

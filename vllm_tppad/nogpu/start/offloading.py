@@ -1,0 +1,45 @@
+"""vLLM's OffloadingConnector in a dry start. It has a say in the cache's layout, and rejects some caches."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from vllm.config import VllmConfig
+
+from vllm_tppad.nogpu.start.results import WouldFail
+from vllm_tppad.patches.config.options import OFFLOADING_SPECS
+from vllm_tppad.patching import Patches
+
+_SIZES = ("cpu_bytes_to_use", "block_size", "blocks_per_chunk")
+
+patches = Patches()
+
+
+def keep_to_the_host(config: VllmConfig) -> bool:
+    """Whether the config has that connector, with a tier on the host. If so, it is left with no other."""
+    transfer = config.kv_transfer_config
+    if (
+        transfer is None
+        or transfer.kv_connector != "OffloadingConnector"
+        or transfer.kv_connector_module_path
+    ):
+        return False
+    settings = transfer.kv_connector_extra_config
+    if settings.get("spec_name", "CPUOffloadingSpec") not in OFFLOADING_SPECS:
+        return False
+    transfer.kv_connector_extra_config = {key: settings[key] for key in _SIZES if key in settings}
+    patches.install()
+    return True
+
+
+@patches.wrap("vllm.distributed.kv_transfer.kv_transfer_state:_sync_engine_id_across_tp")
+def keep_engine_id(original: Callable[..., None], vllm_config: VllmConfig) -> None:
+    """The ranks are forks, and a broadcast would bring them nothing."""
+
+
+@patches.wrap("vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec.create_worker", "kv_caches")
+def without_host_memory(original: Callable[..., Any], self: Any, kv_caches: Any) -> Any:
+    needed = self.blocks_per_chunk * sum(region.page_size_bytes for region in kv_caches.tensors)
+    if needed > (room := self.cpu_page_size_per_worker):
+        raise WouldFail(f"A rank would offload chunks of {needed} bytes into room for {room}.")
+    return mock.Mock(get_finished=list)
