@@ -3,7 +3,7 @@
 # ruff: noqa: C408
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -91,6 +91,10 @@ def gptq(bits):
     return Format(f"int{bits}", (1, 128), store, declare)
 
 
+def store_without_g_idx(bits):
+    return lambda r: {name: part for name, part in gptq(bits).store(r).items() if name != "g_idx"}
+
+
 def store_packed(bits, zeros=False):
     def store(r):
         from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -142,6 +146,21 @@ def modelopt(algorithm):
     return lambda block, ignored: dict(
         quant_method="modelopt", quant_algo=algorithm, group_size=block[1], ignore=ignored
     )
+
+
+def auto_round(data_type, bits, packing, sym=True):
+    def declare(block, ignored):
+        return dict(
+            quant_method="auto-round",
+            data_type=data_type,
+            bits=bits,
+            group_size=(block[1] or -1) if block[0] == 1 else list(block),
+            sym=sym,
+            packing_format=f"auto_round:{packing}",
+            extra_config={module: {"bits": 16} for module in ignored},
+        )
+
+    return declare
 
 
 def compressed(preset, layout):
@@ -207,10 +226,21 @@ FORMATS = {
         lambda r: store_fp4(r, "weight", weight_scale_2=r.outer, input_scale=torch.tensor(0.05)),
         modelopt("NVFP4"),
     ),
+    "modelopt_mxfp8": Format("mxfp8", (1, 32), store_fp8, modelopt("MXFP8")),
+    "auto_round": Format("int4", (1, 128), store_without_g_idx(4), auto_round("int", 4, "auto_gptq")),
     "mxfp4": Format(  # gpt-oss's experts
         "mxfp4",
         (1, 32),
         lambda r: dict(blocks=pack(r.values, dtype=torch.uint8).unflatten(1, (-1, 16)), scales=r.scales),
         declare_mxfp4,
     ),
+}
+
+# These are stored, loaded and run as one of `FORMATS` is, so the sweeps leave them out.
+VARIANTS = {
+    "auto_round_int8": Format("int8", (1, 128), store_without_g_idx(8), auto_round("int", 8, "auto_gptq")),
+    "auto_round_awq": replace(FORMATS["awq"], declare=auto_round("int", 4, "auto_awq", sym=False)),
+    "auto_round_fp8": replace(FORMATS["fp8_block"], declare=auto_round("fp", 8, "fp8")),
+    "auto_round_mxfp4": replace(FORMATS["ct_mxfp4"], declare=auto_round("mx_fp", 4, "llm_compressor")),
+    "auto_round_mxfp8": replace(FORMATS["modelopt_mxfp8"], declare=auto_round("mx_fp", 8, "llm_compressor")),
 }

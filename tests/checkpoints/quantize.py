@@ -6,7 +6,7 @@ import re
 import torch
 
 from tests.checkpoints.files import derive, read
-from tests.checkpoints.formats import FORMATS, round_matrix
+from tests.checkpoints.formats import FORMATS, VARIANTS, round_matrix
 from tests.checkpoints.tensors import seeded
 
 PROJECTION = re.compile(  # not routers or towers, nor the few that real checkpoints also leave alone
@@ -18,7 +18,7 @@ INPUT_FIRST = ("gpt_oss", "llama4", "qwen3_vl_moe")  # in their fused experts
 
 
 def quantized(folder, format, block=None):
-    """`folder` in one of `FORMATS`. `block` is the rows and columns under one scale, such as (1, 32)."""
+    """`folder` in one of `FORMATS` or `VARIANTS`. `block` is the rows and columns under one scale."""
     return _write(folder, format, block)[0]
 
 
@@ -29,7 +29,7 @@ def dequantized(folder, format, block=None):
 
 @functools.cache
 def _write(folder, name, block):
-    format = FORMATS[name]
+    format = (FORMATS | VARIANTS)[name]
     block = block or format.block
     config, tensors = read(folder)
     floats = {key: tensor.clone() for key, tensor in tensors.items()}
@@ -53,6 +53,12 @@ def _write(folder, name, block):
                 stored[f"{key}_blocks"], stored[f"{key}_scales"] = map(torch.stack, zip(*parts, strict=True))
                 stored[f"{key}_bias"] = floats[f"{key}_bias"].bfloat16()
                 floats[f"{key}_bias"].copy_(stored[f"{key}_bias"])
+                continue
+            if name == "modelopt_nvfp4" and config["model_type"] == "llama4":  # fused too, and input first
+                parts = [quantize(f"{key}_{e}", matrix).values() for e, matrix in enumerate(experts)]
+                values, scales, outer, inputs = map(torch.stack, zip(*parts, strict=True))
+                stored |= {key: values.mT, f"{key}_weight_scale": scales.mT}
+                stored |= {f"{key}_weight_scale_2": outer[0], f"{key}_input_scale": inputs[0]}
                 continue
             roles = fused[2].split("_")
             for expert, matrix in enumerate(experts):

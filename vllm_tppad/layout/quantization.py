@@ -51,7 +51,16 @@ METHODS = {
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), _MXFP4),
     **dict.fromkeys(("mxfp8", "modelopt_mxfp8"), _MXFP8),
 }
+AUTO_ROUND = "inc"  # a container: its config says which of those formats each module has
+_AUTO_ROUND_FORMATS = {
+    ("int", 4): _INT4,
+    ("int", 8): _INT4,
+    ("fp", 8): _FP8,
+    ("mx", 4): _MXFP4,
+    ("mx", 8): _MXFP8,
+}
 _EXPERTS_ONLY = ("mxfp4", "gpt_oss_mxfp4")  # as a checkpoint's method, and not at load time
+_BLOCK_SHAPES = ("weight_block_size", "block_structure", "group_size")
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
@@ -64,17 +73,26 @@ class Quantization:
     experts: Format = PLAIN_EXPERTS
     ignored: tuple[str, ...] = ()
     nvfp4_activations: bool = False  # of the experts; without them they run on Marlin
+    unknown: str | None = None  # if it is not known where its weights may be cut, what to call the format
 
     @classmethod
     def read(cls, method: str | None, config: Mapping[str, Any] | None, fp4_experts: bool) -> "Quantization":
         """From vLLM's name for the method and the checkpoint's `quantization_config`."""
         if method is None:
             return cls()
-        if method not in METHODS:  # its config may mean anything, so only plain division is judged
-            return cls(method)
-        linears, ignored = METHODS[method], []
+        # An unknown format's config may mean anything, so only plain division is judged.
+        if method == AUTO_ROUND:
+            formats = {each: _AUTO_ROUND_FORMATS.get(each) for each in _auto_round_types(config or {})}
+            if others := [f"{bits}-bit" for (_, bits), format in formats.items() if format is None]:
+                return cls(method, unknown=f"AutoRound's {' and '.join(others)}")
+            linears = max(filter(None, formats.values()), key=lambda format: format.tile or 0)
+            ignored = list(_auto_round_ignored(config or {}))
+        elif method in METHODS:
+            linears, ignored = METHODS[method], []
+        else:
+            return cls(method, unknown=method)
         for key, value in _entries(config or {}):
-            if key in ("weight_block_size", "block_structure") and value:
+            if key in _BLOCK_SHAPES and isinstance(value, list | tuple) and value:
                 linears = _coarsened(linears, *value)
             elif key in ("group_size", "q_group_size") and isinstance(value, int) and value > 0:
                 linears = _coarsened(linears, 1, value)
@@ -87,10 +105,6 @@ class Quantization:
             linears = PLAIN
         return cls(method, linears, experts, tuple(ignored), _nvfp4_activations(config or {}))
 
-    @property
-    def known(self) -> bool:
-        return self.method is None or self.method in METHODS
-
     def of(self, modules: Iterable[str]) -> Format:
         """The format of these linears: plain only if the checkpoint leaves every one of them alone."""
         for module in modules:
@@ -102,6 +116,37 @@ class Quantization:
 def _coarsened(format: Format, rows: int, columns: int) -> Format:
     rows, columns = math.lcm(format.rows, rows), math.lcm(format.columns, columns)
     return replace(format, rows=rows, columns=columns, tile=math.lcm(format.tile or 1, rows, columns))
+
+
+def _auto_round_types(config: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """A module may have bits of its own, but vLLM reads the type of the values once."""
+    data_type = config.get("data_type", "int")
+    kind = "mx" if "mx_fp" in data_type else data_type.removesuffix("8")
+    modules = (config.get("extra_config") or {}).values()
+    bits = {config.get("bits", 4), *(each["bits"] for each in modules if each.get("bits", 16) < 16)}
+    return [(kind, each) for each in sorted(bits)]
+
+
+def _auto_round_ignored(config: Mapping[str, Any]) -> Iterator[str]:
+    """Modules of 16 bits, by name or by a regular expression, and a tower outside the quantized blocks."""
+    for name, module in (config.get("extra_config") or {}).items():
+        if module.get("bits", 0) < 16:
+            continue
+        if re.fullmatch(r"[\w.]+", name):
+            yield name
+        elif _compiles(pattern := f".*(?:{name})"):  # vLLM also passes over one that does not
+            yield f"re:{pattern}"
+    blocks = config.get("block_name_to_quantize") or config.get("to_quant_block_names")
+    if blocks and "vis" not in str(blocks):
+        yield "visual"
+
+
+def _compiles(pattern: str) -> bool:
+    try:
+        re.compile(pattern)
+    except re.error:
+        return False
+    return True
 
 
 def _nvfp4_activations(config: Mapping[str, Any]) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from vllm_tppad.nogpu.cpu import load_time
 from vllm_tppad.nogpu.cpu.quant_weights import dequantize
-from vllm_tppad.nogpu.stand_ins import float32, quantize
+from vllm_tppad.nogpu.stand_ins import float32
 from vllm_tppad.patching import Patches
 
 patches = Patches()
@@ -21,6 +22,7 @@ LAYERS = "vllm.model_executor.layers"
 def install() -> None:
     """Call this wherever an engine's config is made or a model is built."""
     patches.install()
+    load_time.patches.install()
     float32.patches.install()
 
 
@@ -34,6 +36,14 @@ def _allow_8_bit_gptq(original: Callable[..., Any], *args: Any) -> list[Any]:
 @patches.wrap(f"{LAYERS}.quantization.auto_awq:AutoAWQConfig.get_min_capability")
 def _allow_awq_in_split_groups(original: Callable[..., Any], config: type) -> int:
     return -1  # what `MoeWNA16Config` takes a CPU's capability to be
+
+
+@patches.wrap(f"{LAYERS}.quantization.inc.schemes.inc_wna16_scheme:INCWna16Scheme.get_linear_method")
+@patches.wrap(f"{LAYERS}.quantization.inc.schemes.inc_wna16_moe:INCWNA16MoEScheme.get_method")
+def _auto_round_as_on_a_gpu(original: Callable[..., Any], *args: Any) -> Any:
+    """On a CPU it would refuse 8-bit linears, and build unquantized experts."""
+    with load_time.platform_answers(original, is_cpu=False):
+        return original(*args)
 
 
 # vLLM can build a quantized layer with no kernel, for a checkpoint that it only means to dequantize.
@@ -71,32 +81,6 @@ def _no_experts_kernel(original: Callable[..., Any], oracle: Any) -> Any:
         return original(oracle)
     with skip_checkpoint_backend_selection():
         return original(oracle)
-
-
-# Quantizing at load time is vLLM's own code, short of these two steps.
-
-
-@patches.wrap("vllm._custom_ops:scaled_fp8_quant", "scale")
-def _to_fp8(
-    original: Callable[..., Any],
-    x: torch.Tensor,
-    scale: torch.Tensor | None = None,
-    use_per_token_if_dynamic: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if scale is None:
-        scale = quantize.fp8_scale(x, use_per_token_if_dynamic)
-    return quantize.rounded(x, scale, quantize.FP8), scale
-
-
-@patches.wrap(f"{LAYERS}.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel")
-def _keep_fp8_experts(
-    original: Callable[..., Any], method: Any, layer: torch.nn.Module, *tensors: Any, **input_scales: Any
-) -> None:
-    from vllm.model_executor.utils import replace_parameter
-
-    scale = method.weight_scale_name
-    for name, tensor in zip(("w13_weight", "w2_weight", f"w13_{scale}", f"w2_{scale}"), tensors, strict=True):
-        replace_parameter(layer, name, tensor)
 
 
 # vLLM's loaders go by the class of a layer's method, so each method keeps its class and gets two functions.

@@ -17,7 +17,7 @@ def dequantize(
     """
     rows = sum(widths)
     values = _first(parts, "weight_packed", "qweight", "weight")
-    scales = _first(parts, "weight_scale_inv", "weight_scale", "scales")
+    scales = _first(parts, "weight_scale_inv", "weight_scale", "scales", "scale")
     zeros = parts.get("qzeros", parts.get("weight_zero_point"))
     awq = False
     if "qweight" in parts and values.dtype == torch.int32:  # AWQ and GPTQ put the input first

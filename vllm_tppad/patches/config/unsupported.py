@@ -60,8 +60,7 @@ def check_parallel_config(layout: Layout, parallel_config: ParallelConfig) -> No
     """What can be told before vLLM's own checks, which would speak of head counts that the model lacks."""
     if parallel_config.decode_context_parallel_size > 1 or parallel_config.prefill_context_parallel_size > 1:
         _refuse_if_uneven(layout, "Context parallelism (-dcp, -pcp) assumes equal heads", HEADS)
-    if not layout.model.quantization.known:
-        method = layout.model.quantization.method
+    if method := layout.model.quantization.unknown:
         _refuse_if_uneven(layout, f"It is not known where {method} quantization may be cut", LAYERS)
 
 
