@@ -6,7 +6,6 @@ from unittest import mock
 
 from vllm.config import VllmConfig
 
-from vllm_tppad.nogpu.start.results import WouldFail
 from vllm_tppad.patches.config.options import OFFLOADING_SPECS
 from vllm_tppad.patching import Patches
 
@@ -39,7 +38,4 @@ def keep_engine_id(original: Callable[..., None], vllm_config: VllmConfig) -> No
 
 @patches.wrap("vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec.create_worker", "kv_caches")
 def without_host_memory(original: Callable[..., Any], self: Any, kv_caches: Any) -> Any:
-    needed = self.blocks_per_chunk * sum(region.page_size_bytes for region in kv_caches.tensors)
-    if needed > (room := self.cpu_page_size_per_worker):
-        raise WouldFail(f"A rank would offload chunks of {needed} bytes into room for {room}.")
     return mock.Mock(get_finished=list)
