@@ -7,7 +7,7 @@ import pytest
 from tests.sweeps import equal_shards, verdicts
 
 REVIEWED = equal_shards.REVIEWED.read_text().splitlines()
-PATTERNS = [*verdicts.HANDLED, *verdicts.REFUSED, *verdicts.HARMLESS]
+PATTERNS = [*verdicts.HANDLED, *verdicts.WHOLE, *verdicts.REFUSED, *verdicts.HARMLESS]
 
 
 @pytest.mark.slow

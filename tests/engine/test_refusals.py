@@ -26,7 +26,6 @@ def configure(dry, model, tp, options):
     ("options", "cause"),
     [
         ({"kv_transfer_config": CONNECTOR}, "KV connectors"),
-        ({"kv_offloading_size": 1}, "KV offloading"),
         ({"decode_context_parallel_size": 3}, "Context parallelism"),
         ({"load_format": "sharded_state"}, "sharded_state"),
         ({"additional_config": {"decode_backend": "latency_specialized"}}, "monokernel"),

@@ -46,7 +46,7 @@ REFUSED = {
     rf"{LAYERS}quantization/compressed_tensors": "a parameter with no known axis",
     rf"{LAYERS}quantization/(torchao|modelopt_block_quant)": "an unknown method or loader",
     rf"{LAYERS}attention/mm_encoder_attention": "--mm-encoder-attn-backend FLASHINFER",
-    r"distributed/(kv_transfer|ec_transfer)|v1/hisparse": "KV connectors and offloading",
+    r"distributed/(kv_transfer|ec_transfer)|v1/hisparse": "KV connectors, except the offloading of kv_cache/offloading.py",
     r"preload/": "the load formats ipc_cache and model_share",
     r"models/kimi_k3/nvidia/specialized_decode": "--monokernel",
     r"v1/attention/(ops/(dcp|pcp)|backends/)|v1/worker/(cp_utils|gpu/pcp_manager)|v1/core/single_type"

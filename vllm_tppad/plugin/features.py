@@ -25,11 +25,12 @@ def with_any_layout() -> list[Feature]:
     """Stock vLLM can go wrong in these although every size divides."""
     from vllm_tppad.patches.expert_parallel import backend, kernels, limits, spares, views
     from vllm_tppad.patches.models import deepseek_v32, deepseek_v41, gemma3n, gpt_oss, kimi_k3, llama4
-    from vllm_tppad.patches.weights import humming, marlin
+    from vllm_tppad.patches.weights import combined_scales, humming, marlin
 
     return [
         Feature("the order of Marlin's scales", marlin.patches, marlin.is_needed),
         Feature("Humming's zero points", humming.patches, humming.is_needed),
+        Feature("combined gate and up scales", combined_scales.patches, combined_scales.is_needed),
         Feature(backend.VARIABLE, backend.patches, backend.is_needed),
         Feature("unequal counts of experts", kernels.patches, kernels.is_needed),
         Feature("spare experts", spares.patches, spares.is_needed),
@@ -46,7 +47,7 @@ def with_any_layout() -> list[Feature]:
 
 def with_uneven_layouts() -> list[Feature]:
     from vllm_tppad.patches.config import handshake
-    from vllm_tppad.patches.kv_cache import block_size, engine, worker
+    from vllm_tppad.patches.kv_cache import block_size, engine, offloading, worker
     from vllm_tppad.patches.layers import (
         attention,
         embedding,
@@ -81,6 +82,7 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("a worker's KV cache", worker.patches, _has_layout),
         Feature("the engine's KV cache", engine.patches, _has_layout),
         Feature("a hybrid's KV blocks", block_size.patches, block_size.is_needed),
+        Feature("KV offloading", offloading.patches, offloading.is_needed),
         Feature("DFlash", dflash.patches, dflash.is_needed),
         Feature("Falcon-H1's multipliers", falcon_h1.patches, falcon_h1.is_needed),
         Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),

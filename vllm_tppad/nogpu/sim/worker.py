@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_tppad import nogpu
 from vllm_tppad.nogpu.dry.tensors import Redirect
-from vllm_tppad.nogpu.sim import choices, float32, interpreter, kernels
+from vllm_tppad.nogpu.sim import choices, float32, interpreter, kernels, offloading
 from vllm_tppad.nogpu.stand_ins import host
 
 HOST = torch.device("cpu")
@@ -28,7 +28,7 @@ def _is_cuda(tensor: torch.Tensor) -> bool:
     return sys._getframe(1).f_globals["__name__"].startswith("vllm.")
 
 
-for part in (host, interpreter, kernels, choices, float32):
+for part in (host, interpreter, kernels, choices, float32, offloading):
     part.install()
 torch.Tensor.is_cuda = property(_is_cuda)
 torch.cuda.is_current_stream_capturing = lambda: False

@@ -1,4 +1,4 @@
-"""Options and classes of vLLM that assume equal shards, and the axes that each cares about."""
+"""Options of vLLM that assume equal shards, and the axes that each cares about."""
 
 from __future__ import annotations
 
@@ -12,18 +12,6 @@ from vllm_tppad.patches.config import options
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
-
-# Classes that divide a size by TP in their loaders or their forward pass, and the axes concerned.
-EQUAL_SHARD_CLASSES: dict[str, tuple[Kind, ...]] = {
-    "BailingMoeV3KimiDeltaAttention": HEADS,
-    "FalconH1SSMDecoderLayer": ("recurrent",),
-    "FourierRotaryEmbedding": HEADS,
-    "K2HorizonModel": HEADS,
-    "MiMoV2Attention": HEADS,
-    "MiniCPMMoE": LAYERS,
-    "Moondream3TextMoE": LAYERS,
-    "NomicMoE": LAYERS,
-}
 
 
 class Conflict(NamedTuple):
@@ -99,14 +87,6 @@ def _transfer_conflict(vllm_config: VllmConfig) -> str | None:
         if tier.get("type") not in options.OFFLOADING_TIERS:
             return f"The {tier.get('type')} tier could hand out blocks of another layout; {to_disk}"
     return None
-
-
-def check_class(layout: Layout, cls: type) -> None:
-    for base in cls.__mro__:
-        if base.__module__.startswith(families.EQUAL_SHARD_PACKAGES):
-            _refuse_if_uneven(layout, f"vLLM's own code for {base.__name__} assumes equal shards")
-        elif kinds := EQUAL_SHARD_CLASSES.get(base.__name__):
-            _refuse_if_uneven(layout, f"{base.__name__} cuts its tensors into equal shards itself", kinds)
 
 
 def _refuse_if_uneven(layout: Layout, cause: str, kinds: tuple[Kind, ...] | None = None) -> None:
