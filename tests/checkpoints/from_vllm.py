@@ -10,7 +10,7 @@ from tests.checkpoints.tensors import random_tensor, random_tensors
 from vllm_tppad.nogpu.dry import build
 
 OPTIONS = {"max_model_len": 64, "enforce_eager": True, "distributed_executor_backend": "mp"}
-_IN_RUNNER = re.compile(r"experts\.(_|gate|routed_(in|out)|shared)")  # which holds its block's layers too
+_IN_RUNNER = re.compile(r"\.experts\.(_|gate|routed_(in|out)|shared)")  # which holds its block's layers too
 
 
 def tensor_shapes(folder, unfuse, **options):

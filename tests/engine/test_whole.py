@@ -273,6 +273,15 @@ def test_a_tower_with_no_data_parallel_mode(split):
     assert difference < 1e-4 and whole == {"SiglipAttention", "SiglipMLP"}
 
 
+def test_a_tower_that_is_skipped_must_still_be_constructed(dry):
+    def run(model):
+        forgetting("gemma3_mm", "siglip")()
+        return build.build_here(build.configure(model, 3, language_model_only=True, dtype="bfloat16"), 0)
+
+    (rank,) = dry.run(run, 1, tiny("gemma3_vl"))
+    assert rank.layouts and not rank.kept_whole
+
+
 def test_a_width_under_a_name_that_the_plugin_does_not_read(split):
     """The plugin takes this model for even, and lays it out once stock vLLM has failed."""
 

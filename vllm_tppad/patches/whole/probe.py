@@ -96,7 +96,18 @@ def run(
         stack.enter_context(override_attrs(offloaders, {"_instance": offloaders.NoopOffloader()}))
         stack.enter_context(_WeightsOnMeta())
         construct(probe.model)
+    _put_back_skipped_parts(probe.model)
     return probe
+
+
+def _put_back_skipped_parts(model: nn.Module) -> None:
+    """With --language-model-only, vLLM still constructs a tower before it puts a placeholder there."""
+    from vllm.model_executor.models.utils import StageMissingLayer
+
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, StageMissingLayer) and (skipped := vars(child)["module"]) is not None:
+                setattr(parent, name, skipped)
 
 
 @patches.wrap("vllm.model_executor.layers.linear:RowParallelLinear.__init__", "reduce_results")

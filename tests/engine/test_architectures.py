@@ -1,0 +1,32 @@
+"""The sweep over vLLM's registry, on one architecture. It must also be able to find a wrong one."""
+
+import pytest
+
+from tests.sweeps import architectures
+from tests.sweeps.architectures import Sweep
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def one_size(monkeypatch):
+    monkeypatch.setattr(architectures, "SIZES_BY_HEADS", {(8, 4): (3,)})
+
+
+def test_a_classifier_is_exact(launcher):
+    row = Sweep(launcher, ["cpu"], []).run("GPT2ForSequenceClassification", "gpt2")
+    assert row["verdict"] == "exact"
+
+
+def test_a_rank_with_the_wrong_columns_is_found(launcher, monkeypatch):
+    answer = architectures.answer
+
+    def shifted(folder, tp):
+        from vllm_tppad.patches import slicing
+
+        take = slicing.take
+        slicing.take = lambda tensor, dim, *args: take(tensor.roll(int(dim == 1), dim), dim, *args)
+        return answer(folder, tp)
+
+    monkeypatch.setattr(architectures, "answer", shifted)
+    assert Sweep(launcher, ["cpu"], []).run("Qwen3ForCausalLM", "qwen3")["verdict"] == "wrong"
