@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cli.shift import shift_columns
 from tests.sweeps import architectures
 from tests.sweeps.architectures import Sweep
 
@@ -22,10 +23,7 @@ def test_a_rank_with_the_wrong_columns_is_found(launcher, monkeypatch):
     answer = architectures.answer
 
     def shifted(folder, tp):
-        from vllm_tppad.patches import slicing
-
-        take = slicing.take
-        slicing.take = lambda tensor, dim, *args: take(tensor.roll(int(dim == 1), dim), dim, *args)
+        shift_columns()
         return answer(folder, tp)
 
     monkeypatch.setattr(architectures, "answer", shifted)

@@ -36,6 +36,7 @@ _running: ContextVar[Probe | None] = ContextVar("running", default=None)
 @dataclass
 class Probe:
     model: nn.Module
+    tp: int
     divided: dict[nn.Module, list[int]] = field(default_factory=lambda: defaultdict(list))
     built_deferring: set[nn.Module] = field(default_factory=set)  # linears made with `reduce_results=False`
 
@@ -50,6 +51,14 @@ class One(int):
     def __rmod__(self, size: int) -> int:
         _note_division(size)
         return 0
+
+    def __le__(self, size: int) -> bool:
+        _note_comparison(size)
+        return int(self) <= size
+
+    def __gt__(self, size: int) -> bool:
+        _note_comparison(size)
+        return int(self) > size
 
 
 class _WeightsOnMeta(TorchFunctionMode):
@@ -71,6 +80,12 @@ class _WeightsOnMeta(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _note_comparison(size: int) -> None:
+    """A constructor that would branch otherwise on the real TP, as with fewer KV heads than ranks."""
+    if (probe := _running.get()) and 1 < size < probe.tp:
+        _note_division(size)
+
+
 def _note_division(size: int) -> None:
     """For the innermost module that is being constructed."""
     probe, frame = _running.get(), inspect.currentframe()
@@ -87,7 +102,7 @@ def run(
     from vllm.config import CompilationMode
     from vllm.model_executor.offloader import base as offloaders
 
-    probe = Probe(object.__new__(model_class))
+    probe = Probe(object.__new__(model_class), vllm_config.parallel_config.tensor_parallel_size)
     with ExitStack() as stack:
         stack.callback(Snapshot(vllm_config).restore)
         stack.callback(_running.reset, _running.set(probe))
