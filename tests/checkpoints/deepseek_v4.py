@@ -1,5 +1,6 @@
 """DeepSeek-V4 and V4.1 under the names that vLLM's loaders read: FP8 linears, FP4 experts, drafts included.
 
+With `quantization_config=None` they are in bfloat16.
 `compress_ratios` has an entry for each layer, and then for each layer of the draft.
 """
 
@@ -133,8 +134,18 @@ def save(folder, settings):
             tensors |= stored(c, name, shape)
     if v41:
         outside = {key: settings.pop(key) for key in OUTSIDE_TEXT_CONFIG}
+        save_tokenizer(folder, c.vocab_size)
         settings = outside | {"text_config": settings | {"model_type": "deepseek_v41_text"}}
     write(folder, settings, tensors)
+
+
+def save_tokenizer(folder, size):
+    """Engram hashes what each token spells."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, unk_token="0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def stored(c, name, shape):
@@ -143,6 +154,8 @@ def stored(c, name, shape):
         return {name: random_tensor(name, (shape[0], c.n_routed_experts)).topk(shape[1]).indices}
     if not isinstance(shape, Quantized):
         return {name: weight if any(part in name for part in FLOAT32) else weight.bfloat16()}
+    if not c.quantization_config and not name.endswith("engram.embed"):
+        return {f"{name}.weight": weight.bfloat16()}
     if ".experts." in name:
         rounded = round_matrix(weight, "mxfp4", (1, 32), seeded(name))
         values = pack(rounded.values, dtype=torch.uint8).view(torch.int8)

@@ -13,7 +13,10 @@ LAYERS = "vllm.model_executor.layers"
 _LINEAR_KERNELS = ("Marlin", "CutlassFp8", "CutlassInt8", "Triton", "Emulation")
 _EXPERT_KERNELS = ("MarlinExperts", "TritonExperts", "TritonWNA16Experts")
 
+V4, V41 = "vllm.models.deepseek_v4", "vllm.models.deepseek_v41"
+
 patches = Patches()
+of_models = Patches()  # in modules that other models do not import
 
 
 def install() -> None:
@@ -21,6 +24,7 @@ def install() -> None:
     from vllm.v1.sample.ops import topk_topp_triton
 
     patches.install()
+    of_models.install_on_import()
     topk_topp_triton.is_supported = lambda size: False  # its programs wait for each other
     # In bfloat16 the delta net has two compiled kernels, and Triton's for other GPUs.
     delta_net.gdn_prefill_conv_supported = lambda *args, **kwargs: False
@@ -46,3 +50,64 @@ def router_kernels(original: Callable[..., None], self: Any, *args: Any, **kwarg
     for name in vars(self):
         if name.startswith("allow_"):
             setattr(self, name, False)
+
+
+@patches.wrap(f"{LAYERS}.fused_allreduce_gemma_rms_norm:_can_use_flashinfer")
+def no_fused_all_reduce(original: Callable[..., Any], *args: Any) -> tuple[bool, int]:
+    return False, 0
+
+
+@patches.wrap("vllm.model_executor.kernels.linear:Fp8BlockLinearKernel.process_weights_after_loading")
+def weights_for_deep_gemm(original: Callable[..., None], self: Any, layer: Any) -> None:
+    """DeepSeek-V4 counts on DeepGEMM's kernel to widen its scales and to group its output projection."""
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    original(self, layer)
+    params = self._get_layer_params(layer)
+    params.block_scale.data = params.block_scale.float()
+    if getattr(layer, "is_bmm", False):
+        layer.weight.data, params.block_scale.data = fp8_utils.deepgemm_post_process_fp8_weight_block(
+            params.weight, params.block_scale, layer.weight_block_size, False, True, layer.bmm_batch_size
+        )
+
+
+@of_models.wrap(f"{V4}.common.ops.cache_utils:has_cutedsl")
+@of_models.wrap(f"{V4}.common.ops.fused_indexer_q:has_cutedsl")
+@of_models.wrap(f"{V41}.common.ops.cache_utils:has_cutedsl")
+def triton_for_cute(original: Callable[[], bool]) -> bool:
+    return False
+
+
+@of_models.wrap(f"{V41}.nvidia.ops.mhc:ampere_mhc_max_tokens")
+def mix_in_tilelang(original: Callable[[], int]) -> int:
+    """Short steps take the kernels of long ones."""
+    return 0
+
+
+@of_models.wrap(f"{V41}.nvidia.quantization:pack_for_gemv")
+def no_gemv(original: Callable[..., Any], *args: Any) -> None:
+    """Likewise."""
+
+
+@of_models.wrap(f"{V4}.nvidia.ops.sparse_attn_compress_cutedsl:SparseAttnCompressorCuteDSL.__call__")
+def compress_in_triton(
+    original: Callable[..., None], self: Any, store_full_kv: bool, store_full_fp8: bool, **arguments: Any
+) -> None:
+    """As vLLM does on other makers' GPUs."""
+    from vllm.models.deepseek_v4.compressor import compress_norm_rope_store_triton
+
+    if store_full_kv or store_full_fp8:
+        raise NotImplementedError("The simulated GPU has DeepSeek-V4's KV cache only as fp8_ds_mla.")
+    compress_norm_rope_store_triton(**arguments)
+
+
+@of_models.wrap(f"{V41}.common.engram:is_uva_available")
+def tables_on_the_host(original: Callable[[], bool]) -> bool:
+    """Nothing is pinned here, and kernels read the host's memory all the same."""
+    return True
+
+
+@patches.wrap("vllm.model_executor.models.config:_indexer_sparse_logits_supported")
+def no_sparse_logits(original: Callable[..., bool], vllm_config: Any) -> bool:
+    """The indexer is whole on every rank, and has another way to score only its candidates."""
+    return False

@@ -11,6 +11,8 @@ from vllm_tppad.nogpu.stand_ins import collectives
 
 
 class GlooCommunicator(DeviceCommunicatorBase):
+    ca_comm = None  # the custom all-reduce, which models ask about
+
     def __init__(self, cpu_group: Any, device: torch.device, **options: Any) -> None:
         super().__init__(cpu_group, torch.device("cpu"), **options)
         if not self.use_all2all:

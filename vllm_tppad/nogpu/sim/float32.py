@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import wrapt
 
 from vllm_tppad.nogpu.stand_ins import float32
 from vllm_tppad.patching import Patches, bind_arguments
@@ -20,14 +21,35 @@ _ASSERT_16_BITS = (
     "vllm.third_party.flash_linear_attention.ops.chunk:chunk_gated_delta_rule",
     "vllm.v1.attention.backends.flashinfer:FlashInferImpl.maybe_quant_query",
 )
+_V4, _V41 = "vllm.models.deepseek_v4", "vllm.models.deepseek_v41"
+# They allocate activations in bfloat16, or assert that they are.
+_NAME_BFLOAT16 = (
+    "vllm.model_executor.kernels.mhc.tilelang",
+    "vllm.model_executor.kernels.mhc.triton",
+    "vllm.model_executor.layers.quantization.utils.mxfp8_utils",
+    f"{_V4}.nvidia.ops.o_proj",
+    f"{_V41}.common.engram",
+    f"{_V41}.common.ops.fused_compress_quant_cache",
+    f"{_V41}.common.ops.indexer_k_store",
+    f"{_V41}.compressor",
+)
 
 patches = Patches()
+
+
+class _WideTorch:
+    """Torch, for a module in which bfloat16 stands for the model's dtype."""
+
+    bfloat16 = torch.float32
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 def install() -> None:
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends import flash_attn, flashinfer
-    from vllm.v1.attention.backends.mla import flashattn_mla, triton_mla
+    from vllm.v1.attention.backends.mla import flashattn_mla, flashattn_mla_sparse, triton_mla
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
     patches.install()
@@ -36,6 +58,7 @@ def install() -> None:
         AttentionBackend,
         flash_attn.FlashAttentionBackend,
         flashattn_mla.FlashAttnMLABackend,
+        flashattn_mla_sparse.FlashAttnMLASparseBackend,
         flashinfer.FlashInferBackend,
         MLAPrefillBackend,
         triton_mla.TritonMLABackend,
@@ -43,6 +66,13 @@ def install() -> None:
         backend.supported_dtypes = float32.DTYPES
     for target in _ASSERT_16_BITS:
         _drop_dtype_assertions(inspect.unwrap(pkgutil.resolve_name(target)))
+
+
+def widen_activations(model_config: Any) -> None:
+    """DeepSeek-V4 and V4.1 take bfloat16 for granted. What their Triton kernels round stays rounded."""
+    if model_config.dtype == torch.float32 and model_config.hf_config.model_type.startswith("deepseek_v4"):
+        for name in _NAME_BFLOAT16:
+            wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _WideTorch()), name)
 
 
 def _drop_dtype_assertions(function: Any) -> None:

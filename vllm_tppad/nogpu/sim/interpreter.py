@@ -142,3 +142,11 @@ def launch(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) 
     self._init_args_hst = lambda args, kwargs: (args, kwargs)  # no copies: they are on the host already
     self._restore_args_dev = lambda *copies: None
     original(self, *args, **kwargs)
+
+
+@patches.wrap(f"{MODULE}:ReduceOps.generic_reduce")
+def reduce(original: Callable[..., Any], self: Any, operands: tuple[tl.tensor, ...]) -> Any:
+    """The interpreter would call this function of the indexer's once for each element."""
+    if self.combine_fn.__name__ == "_max_with_nan":
+        return self.min_max(operands, np.max)
+    return original(self, operands)

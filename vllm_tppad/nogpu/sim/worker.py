@@ -38,6 +38,7 @@ torch.accelerator.device_index = torch.cuda.device = type("Device", (nullcontext
 class Worker(gpu_worker.Worker):
     def init_device(self) -> None:
         host.compile_only_if_asked(self.vllm_config)
+        float32.widen_activations(self.model_config)
         self.device = HOST
         current_platform.check_if_supports_dtype(self.model_config.dtype)
         gpu_worker.init_worker_distributed_environment(

@@ -7,8 +7,10 @@ import torch
 
 from vllm_tppad.nogpu.sim.kernels import (  # noqa: F401  # they register their ops
     cache,
+    deepseek,
     flash_attn,
     flashinfer,
+    kimi,
     layers,
     marlin,
     routing,
@@ -22,5 +24,6 @@ def install() -> None:
 
     interface._flash_attn_fwd = flash_attn.fa4
     flashinfer.install()
+    deepseek.install()
     for name, kernel in activations.KERNELS.items():
         torch.library.impl(f"_C::{name}", "CPU", kernel)

@@ -3,12 +3,19 @@
 Most models reach that code directly. Drafts call the kernels, as does `"custom_ops": ["all"]`.
 """
 
+import torch
 from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import get_masked_input_and_mask
 
 from vllm_tppad.nogpu.sim.kernels.ops import op
+
+
+@torch.library.impl("aten::mm.dtype", "CPU")
+def multiply_into(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """Torch has this only for cuBLAS."""
+    return a.to(out_dtype) @ b.to(out_dtype)
 
 
 @op("_C::rms_norm")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from vllm_tppad.nogpu.sim.kernels.ops import check, op
 
+_IMAGE_TOKENS = 5  # consecutive ids
+
 
 def _choose(
     scores: Tensor, ranked_by: Tensor, count: int, renormalize: bool, factor: float, is_padding: Tensor | None
@@ -52,6 +54,33 @@ def topk_sigmoid(
     scores, count = gating_output.float().sigmoid(), topk_indices.size(1)
     topk_weights[:], topk_indices[:] = _choose(
         scores, _biased(scores, bias), count, renormalize, routed_scaling_factor, is_padding
+    )
+
+
+@op("_moe_C::topk_softplus_sqrt", tuning="token_expert_indices")
+def topk_softplus_sqrt(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Tensor | None,
+    input_ids: Tensor | None,
+    tid2eid: Tensor | None,
+    is_padding: Tensor | None,
+    bias_vl: Tensor | None,
+    image_sentinel_lo: int,
+) -> None:
+    """DeepSeek-V4's first layers look a token's experts up in a table. Images have their own bias."""
+    scores = torch.nn.functional.softplus(gating_output.float()).sqrt()
+    ranked_by = _biased(scores, bias)
+    if tid2eid is not None:
+        ranked_by = torch.zeros_like(scores).scatter(1, tid2eid[input_ids].long(), 1)
+    if bias_vl is not None and input_ids is not None and image_sentinel_lo:
+        in_image = (input_ids >= image_sentinel_lo) & (input_ids < image_sentinel_lo + _IMAGE_TOKENS)
+        ranked_by = torch.where(in_image.unsqueeze(1), scores + bias_vl, ranked_by)
+    topk_weights[:], topk_indices[:] = _choose(
+        scores, ranked_by, topk_indices.size(1), renormalize, routed_scaling_factor, is_padding
     )
 
 
