@@ -27,6 +27,8 @@ _NAME_BFLOAT16 = (
     "vllm.model_executor.kernels.mhc.tilelang",
     "vllm.model_executor.kernels.mhc.triton",
     "vllm.model_executor.layers.quantization.utils.mxfp8_utils",
+    "vllm.v1.attention.backends.mla.flashinfer_mla_sparse",
+    "vllm.v1.attention.backends.mla.flashmla_sparse",
     f"{_V4}.nvidia.ops.o_proj",
     f"{_V41}.common.engram",
     f"{_V41}.common.ops.fused_compress_quant_cache",
@@ -49,7 +51,13 @@ class _WideTorch:
 def install() -> None:
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends import flash_attn, flashinfer
-    from vllm.v1.attention.backends.mla import flashattn_mla, flashattn_mla_sparse, triton_mla
+    from vllm.v1.attention.backends.mla import (
+        flashattn_mla,
+        flashattn_mla_sparse,
+        flashinfer_mla_sparse,
+        flashmla_sparse,
+        triton_mla,
+    )
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
     patches.install()
@@ -60,6 +68,8 @@ def install() -> None:
         flashattn_mla.FlashAttnMLABackend,
         flashattn_mla_sparse.FlashAttnMLASparseBackend,
         flashinfer.FlashInferBackend,
+        flashinfer_mla_sparse.FlashInferMLASparseSM120Backend,
+        flashmla_sparse.FlashMLASparseBackend,
         MLAPrefillBackend,
         triton_mla.TritonMLABackend,
     ):
@@ -69,8 +79,8 @@ def install() -> None:
 
 
 def widen_activations(model_config: Any) -> None:
-    """DeepSeek-V4 and V4.1 take bfloat16 for granted. What their Triton kernels round stays rounded."""
-    if model_config.dtype == torch.float32 and model_config.hf_config.model_type.startswith("deepseek_v4"):
+    """Sparse attention takes bfloat16 for granted. What its Triton kernels round stays rounded."""
+    if model_config.dtype == torch.float32 and hasattr(model_config.hf_text_config, "index_topk"):
         for name in _NAME_BFLOAT16:
             wrapt.register_post_import_hook(lambda module: setattr(module, "torch", _WideTorch()), name)
 

@@ -32,7 +32,7 @@ def op(name: str, tuning: str = "") -> Callable[[Body], Body]:
                 if isinstance(given[argument], torch.Tensor) or given[argument]:
                     raise NotImplementedError(f"The simulated GPU's {name} does not take {argument}.")
             if name in contracts.TABLE:
-                _check_contract(name, given)
+                check_contract(name, given)
             return body(*(given[argument] for argument in taken))
 
         torch.library.impl(name, "CPU", call)
@@ -41,7 +41,7 @@ def op(name: str, tuning: str = "") -> Callable[[Body], Body]:
     return register
 
 
-def _check_contract(kernel: str, arguments: dict[str, Any]) -> None:
+def check_contract(kernel: str, arguments: dict[str, Any]) -> None:
     """As the kernel's own checks, which raise a RuntimeError."""
     gpu = torch.cuda.get_device_properties()
     if problem := contracts.broken(kernel, arguments, (gpu.major, gpu.minor)):

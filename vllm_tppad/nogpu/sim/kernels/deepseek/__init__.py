@@ -1,4 +1,4 @@
-"""The kernels of DeepSeek-V3.2, GLM-5, DeepSeek-V4 and V4.1, as Hopper runs them.
+"""The kernels of DeepSeek-V3.2, GLM-5, DeepSeek-V4 and V4.1 on Hopper, and of the first two on SM120.
 
 Only these models import most of the modules that hold them, so each is replaced when its module is imported.
 """
@@ -32,6 +32,7 @@ _DEEP_GEMM = SimpleNamespace(
 
 _REPLACED: dict[str, dict[str, Any]] = {
     "vllm.utils.deep_gemm": {"_import_deep_gemm": lambda: _DEEP_GEMM},
+    "vllm.utils.flashinfer": {"flashinfer_trtllm_batch_decode_with_kv_cache_mla": attention.attend_on_sm120},
     f"{HOPPER}.attention": {"sparse_mla": attention.decode_unpadded},
     f"{HOPPER}.indexer": {
         "candidate_mqa_logits": indexer.candidate_logits,

@@ -1,4 +1,4 @@
-"""Sparse attention, in which each token lists the keys that it reads: FlashMLA's kernels, and V4.1's own."""
+"""Sparse attention, where each token lists its keys: FlashMLA's, FlashInfer's and V4.1's own."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_tppad.nogpu.sim.kernels.deepseek import records
-from vllm_tppad.nogpu.sim.kernels.ops import check, check_shape, op
+from vllm_tppad.nogpu.sim.kernels.ops import check, check_contract, check_shape, op
 from vllm_tppad.nogpu.stand_ins.attention import Scoring, attend
 
+_FLASHINFER = "flashinfer.mla._core:trtllm_batch_decode_with_kv_cache_mla"
 Source = tuple[Tensor | None, Tensor | None, Tensor | None]  # a cache, each token's slots, and their count
 
 
@@ -88,6 +89,37 @@ def decode_unpadded(
         (compressed_cache, compressed_indices, compressed_lens),
     )
     _attend(out, q, _cached(len(q), window, compressed), scale, sink)
+
+
+def attend_on_sm120(
+    *,
+    query: Tensor,
+    kv_cache: Tensor,
+    workspace_buffer: Tensor,
+    qk_nope_head_dim: int,
+    kv_lora_rank: int,
+    qk_rope_head_dim: int,
+    block_tables: Tensor,
+    seq_lens: Tensor | None,
+    max_seq_len: int,
+    out: Tensor,
+    bmm1_scale: float,
+    bmm2_scale: float,
+    sparse_mla_top_k: int = 0,
+    kv_scale_format: str = "auto",
+    **others: object,
+) -> Tensor:
+    """FlashInfer's MLA. vLLM writes scales that are powers of two, which both of its formats read alike."""
+    if others or not sparse_mla_top_k or kv_scale_format not in ("pow2_fp32", "arbitrary_fp32"):
+        raise NotImplementedError("The simulated GPU has FlashInfer's MLA only as sparse attention on SM120.")
+    check_contract(_FLASHINFER, {"query": query, "sparse_mla_top_k": sparse_mla_top_k, "backend": "auto"})
+    check((kv_lora_rank, qk_rope_head_dim) == (records.HEAD, records.ROTARY), "a latent of 512, and 64 more")
+    check(bmm2_scale == 1, "no scale on the values")
+    check_shape("block_tables", block_tables, *query.shape[:2], sparse_mla_top_k)
+    queries = query.flatten(0, 1)
+    keys = _cached(len(queries), (kv_cache.squeeze(1), block_tables, seq_lens))
+    _attend(out.flatten(0, 1), queries, keys, bmm1_scale, None)
+    return out
 
 
 def _listed(indices: Tensor, lengths: Tensor | None, tokens: int) -> Iterator[Tensor]:

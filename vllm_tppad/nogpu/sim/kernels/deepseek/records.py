@@ -1,9 +1,12 @@
 """The quantized records in which sparse attention and its indexer keep a token's key."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from vllm_tppad.nogpu.sim.kernels.ops import check, op
+from vllm_tppad.nogpu.stand_ins.attention import read_pages
 from vllm_tppad.nogpu.stand_ins.quantize import FP8, rounded
 
 HEAD, ROTARY = 512, 64
@@ -41,6 +44,23 @@ def read(cache: Tensor, slots: Tensor) -> Tensor:
         raise NotImplementedError(f"The simulated GPU has no KV records of {record} bytes.")
     groups = values.view(FP8).float().unflatten(1, (scales.size(1), -1))
     return torch.cat([(groups * scales.unsqueeze(-1)).flatten(1), rotary.view(torch.bfloat16).float()], 1)
+
+
+@op("_C_cache_ops::cp_gather_and_upconvert_fp8_kv_cache")
+def gather(
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    workspace_starts: Tensor,
+    batch_size: int,
+    seq_starts: Tensor | None,
+) -> None:
+    """A request's rows end where the next one's begin, and the last one's with `dst`."""
+    slots = torch.arange(src_cache.size(0) * src_cache.size(1)).view(src_cache.shape[:2])
+    bounds = [*workspace_starts[:batch_size].tolist(), len(dst)]
+    for request, (start, stop) in enumerate(pairwise(bounds)):
+        first = 0 if seq_starts is None else int(seq_starts[request])
+        dst[start:stop] = read(src_cache, read_pages(slots, block_table[request], stop - start, first))
 
 
 def rotated(heads: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> Tensor:
