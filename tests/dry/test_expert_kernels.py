@@ -3,6 +3,8 @@
 import pytest
 
 from tests import sizes
+from tests.checkpoints import tiny
+from vllm_tppad.errors import Refused
 from vllm_tppad.layout import messages
 from vllm_tppad.nogpu.dry import build
 
@@ -81,3 +83,13 @@ def test_ranks_of_whole_and_of_cut_blocks_take_one_kernel(launcher):
     found, _ = run(launcher("b200"), sizes.R1 | {"first_k_dense_replace": 0}, 24)
     assert found == {(64, "TritonExperts"), (128, "TritonExperts")}
     assert "TrtLlm" in str(run(launcher("b200"), sizes.R1, 16)[0])
+
+
+@pytest.mark.slow
+def test_mega_moe_is_refused_by_its_flag_where_expert_counts_differ(launcher):
+    options = {"enable_expert_parallel": True, "moe_backend": "deep_gemm_mega_moe"}
+    with pytest.raises(Refused, match=r"8 experts do not divide among 3 ranks\. Drop --moe-backend"):
+        build.build(launcher("b200"), tiny("deepseek_v4"), 3, 0, **options)
+    assert build.build(
+        launcher("b200"), tiny("deepseek_v4", n_routed_experts=6), 3, 0, **options
+    ).weight_bytes
