@@ -39,4 +39,4 @@ def test_vllm_alone_wants_a_hash_head_on_every_rank(sim):
 
 
 def test_kimi_k3(exact):
-    exact(small("kimi_k3"), 3, "sim-h100", **options("kimi_k3"))
+    exact(small("kimi_k3", num_hidden_layers=2), 3, "sim-h100", **options("kimi_k3"))

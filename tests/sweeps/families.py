@@ -13,19 +13,23 @@ import sys
 from contextlib import ExitStack
 from statistics import fmean
 
-from tests.checkpoints import FORMATS, families, image_prompt, quantized, tiny
+from tests.checkpoints import FORMATS, families, image_prompt, quantized, tiny, with_mtp
 from tests.checkpoints.unlisted import UNLISTED, saved
+from tests.sim import large_models, reference
+from tests.sim.large_models import DSPARK, MTP, small
+from tests.sim.lockstep import Lockstep
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
 
 TOLERANCE = 1e-4
+A_FEW_ROUNDED_APART = 5e-3  # values in FP8 that nothing resets, as within a sublayer
 TIMEOUT = 900  # seconds for each comparison
 LONG_STEP = {
     "prompts": [[(7 * i + 2) % 401 + 3 for i in range(300)]],
     "max_model_len": 512,
     "max_num_batched_tokens": 512,
 }
-SPARSE = ("deepseek_v32", "glm_moe_dsa")  # their kernels have no stand-in
+SPARSE = ("deepseek_v32", "glm_moe_dsa")  # among the large models
 TOWERS = ("qwen2_5_vl", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "llama4_vl", "internvl")
 WIDE_HEADS = {"num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 4}  # a block each
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -43,8 +47,22 @@ def in_format(format):
 
 def difference(launcher, model, tp=3, **options):
     """The largest difference from one rank, and what it may be."""
-    whole = engine.run(launcher, model, 1, max_tokens=3, env={"VLLM_TPPAD": "0"}, **options)
-    return engine.difference(whole, engine.run(launcher, model, tp, max_tokens=3, **options)), TOLERANCE
+    options = {"max_tokens": 3, **options}
+    whole = engine.run(launcher, model, 1, env={"VLLM_TPPAD": "0"}, **engine.unsplit(options))
+    return engine.difference(whole, engine.run(launcher, model, tp, **options)), TOLERANCE
+
+
+def in_lockstep(launcher, model, splits, allowed=TOLERANCE, **options):
+    """The largest over several splits, each a rank count and its options."""
+    one = Lockstep(launcher, model, **options)
+    return max(one.difference(tp, **own) for tp, own in splits), allowed
+
+
+def from_transformers(launcher, model, allowed=TOLERANCE, **options):
+    """Of one rank, which shows that the stand-ins compute the model."""
+    one = engine.run(launcher, model, 1, env={"VLLM_TPPAD": "0"}, **options)
+    expected = reference.logprobs(model, one.prompt_tokens[0] + one.tokens[0])
+    return max(engine.gaps([expected], [one.prompt_logprobs[0] + one.logprobs[0]])), allowed
 
 
 def difference_beside_stock(launcher, model, tp=3, **options):
@@ -88,6 +106,61 @@ def red_square():
     }
 
 
+def split_from_64_tokens():
+    os.environ["VLLM_RESIDUAL_SP_MIN_TOKENS"] = "64"
+
+
+def large_cases():
+    """Those named `large/`."""
+    whole_experts = {"enable_expert_parallel": True}
+    three, both = [(3, {})], [(3, {}), (3, whole_experts)]
+    rounding = {"speculative_config": MTP, "allowed": A_FEW_ROUNDED_APART}
+
+    def case(name, comparison, make=None, *lengths, on="sim-h100", **others):
+        family = name.partition(",")[0]
+        options = large_models.options(family, *lengths, **others)
+        return f"large/{name}", on, comparison, lambda: (make or small)(family), options
+
+    def in_fp8(family):
+        return quantized(with_mtp(small(family)), "fp8_block")
+
+    for family in SPARSE:
+        yield case(family, in_lockstep, splits=both)
+        yield case(f"{family}, transformers", from_transformers, functools.partial(small, index_n_heads=8))
+    # Experts that are cut inside a block round their activations in other groups. Marlin rounds none.
+    marlin = {"linear_backend": "marlin", "moe_backend": "marlin", "speculative_config": MTP}
+    yield case("deepseek_v32, FP8 weights and MTP", in_lockstep, in_fp8, 20, splits=three, **marlin)
+    yield case("deepseek_v32, FP8 and MTP", in_lockstep, in_fp8, 20, splits=[(3, whole_experts)], **rounding)
+    chunks = {"max_num_batched_tokens": 80, "kv_cache_dtype": "fp8"}  # beside another request's decodes
+    yield case("glm_moe_dsa, FP8 cache", in_lockstep, None, 5, 140, splits=three, **chunks)
+    # vLLM splits a long step's residual by tokens, so a rank's inputs are not one rank's.
+    yield case("glm_moe_dsa, tokens split", difference, prepare=split_from_64_tokens)
+    # This kernel keeps 2048 keys, so all of them here, and above 64 tokens it needs its queries padded.
+    yield case(
+        "glm_moe_dsa, SM120",
+        in_lockstep,
+        functools.partial(small, index_topk=2048),
+        70,
+        on="sim-5090",
+        splits=three,
+        attention_config={"sparse_mla_force_mqa": True},
+    )
+
+    plain = functools.partial(small, quantization_config=None)
+    yield case("deepseek_v4", in_lockstep, splits=both, **rounding)
+    yield case("deepseek_v4, idle ranks", in_lockstep, plain, splits=[(5, {})])
+    yield case("deepseek_v4, chunks", in_lockstep, plain, 5, 132, splits=three, max_num_batched_tokens=80)
+    scored = functools.partial(plain, index_n_heads=8)  # with fewer heads, scores tie at 0
+    yield case("deepseek_v4, transformers", from_transformers, scored, 132, allowed=A_FEW_ROUNDED_APART)
+    yield case("deepseek_v41", in_lockstep, splits=both, speculative_config=DSPARK, max_tokens=6)
+    yield case("deepseek_v41, TP 7", in_lockstep, None, 5, 20, splits=[(7, {})], max_num_batched_tokens=16)
+    long_step = {"max_model_len": 512, "max_num_batched_tokens": 512}
+    short = functools.partial(small, num_hidden_layers=2)
+    yield case("kimi_k3", difference, None, 5, 40, max_num_batched_tokens=32)
+    yield case("kimi_k3, whole experts", difference, **whole_experts)
+    yield case("kimi_k3, long step", difference, short, 260, **long_step)
+
+
 def cases():
     """Each name, platform, comparison, model or its maker, and options."""
     for family, settings in families.FAMILIES.items():
@@ -112,6 +185,7 @@ def cases():
         lambda: tiny("kimi_k25"),
         LONG_STEP | {"language_model_only": True},
     )
+    yield from large_cases()
     for format in FORMATS:
         for platform in ("sim-h100", "sim-3090"):
             rounds = "w8a8" in format or ("fp8" in format and platform == "sim-h100")
