@@ -22,15 +22,15 @@ ENGINE = {
     "LlamaForCausalLM": ("awq",),
     "GptOssForCausalLM": ("mxfp4",),
 }
-LOADERS = {
+LOCKSTEP = {
     **dict.fromkeys(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"), ("fp8",)),
     **dict.fromkeys(("DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"), ("fp8",)),
-    "KimiK3ForConditionalGeneration": (),
 }
 # Only the language model inside these has run.
 LANGUAGE_MODEL = (
     "Gemma4ForConditionalGeneration",
     "KimiK25ForConditionalGeneration",
+    "KimiK3ForConditionalGeneration",
     "Qwen3_5MoeForConditionalGeneration",
 )
 
@@ -49,7 +49,7 @@ def verified(model: Path) -> str:
         json.loads((model / "config.json").read_bytes())["architectures"],
         format_of(model),
     )
-    for level, classes in (("engine", ENGINE), ("loaders", LOADERS)):
+    for level, classes in (("engine", ENGINE), ("lockstep", LOCKSTEP)):
         if architecture in classes:
             return f"{level}, unquantized" if format and format not in classes[architecture] else level
     if architecture in LANGUAGE_MODEL:

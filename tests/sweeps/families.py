@@ -188,7 +188,9 @@ def cases():
     yield from large_cases()
     for format in FORMATS:
         for platform in ("sim-h100", "sim-3090"):
-            rounds = "w8a8" in format or ("fp8" in format and platform == "sim-h100")
+            rounds = "w8a8" in format or (
+                "fp8" in format and "mxfp8" not in format and platform == "sim-h100"
+            )
             comparison = difference_beside_stock if rounds else difference
             yield format, platform, comparison, functools.partial(in_format, format), LONG_STEP
 

@@ -23,8 +23,16 @@ class Feature(NamedTuple):
 
 def with_any_layout() -> list[Feature]:
     """Stock vLLM can go wrong in these although every size divides."""
-    from vllm_tppad.patches.expert_parallel import backend, kernels, limits, spares, views
-    from vllm_tppad.patches.models import deepseek_v32, deepseek_v41, gemma3n, gpt_oss, kimi_k3, llama4
+    from vllm_tppad.patches.expert_parallel import backend, kernels, limits, mega_moe, spares, views
+    from vllm_tppad.patches.models import (
+        deepseek_v32,
+        deepseek_v41,
+        engram,
+        gemma3n,
+        gpt_oss,
+        kimi_k3,
+        llama4,
+    )
     from vllm_tppad.patches.weights import combined_scales, humming, marlin
 
     return [
@@ -34,10 +42,12 @@ def with_any_layout() -> list[Feature]:
         Feature(backend.VARIABLE, backend.patches, backend.is_needed),
         Feature("unequal counts of experts", kernels.patches, kernels.is_needed),
         Feature("spare experts", spares.patches, spares.is_needed),
+        Feature("MegaMoE's counts of experts", mega_moe.patches, mega_moe.is_needed),
         Feature("DeepEP's limits", limits.patches, limits.is_needed),
         Feature("the guard on DeepEP's tensor views", views.patches, limits.is_needed),
         Feature("sparse attention on SM120", deepseek_v32.patches, deepseek_v32.is_needed),
         Feature("DeepSeek-V4.1's heads on an A100", deepseek_v41.patches, deepseek_v41.is_needed),
+        Feature("Engram's hash heads", engram.patches, engram.is_needed),
         Feature("Gemma-3n's sparse GELU", gemma3n.patches, gemma3n.is_needed),
         Feature("gpt-oss's experts", gpt_oss.patches, gpt_oss.is_needed),
         Feature("Kimi-K3's experts", kimi_k3.patches, kimi_k3.is_needed),
