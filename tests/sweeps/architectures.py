@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tests.checkpoints import from_vllm, shrink
+from tests.checkpoints.vision import byte_tokenizer
 from tests.sweeps import registry
 from vllm_tppad import gpus
 from vllm_tppad.errors import Refused
@@ -41,7 +42,8 @@ GUESSES = 12  # of keys that a config lacks
 def answer(folder, tp):
     """In a launcher's process: tokens and log-probabilities or pooled numbers, and what is kept whole."""
     signal.alarm(TIMEOUT)
-    options = {"skip_tokenizer_init": True, "max_model_len": 64, "disable_log_stats": True, **TEXT_ONLY}
+    options = {"max_model_len": 64, "disable_log_stats": True, **TEXT_ONLY}
+    options["skip_tokenizer_init"] = not Path(folder, "tokenizer.json").exists()
     llm = engine.start(folder, tensor_parallel_size=tp, **options)
     whole = llm.collective_rpc(kept_whole)[0]
     if llm.runner_type == "generate":
@@ -83,6 +85,8 @@ class Sweep:
         (candidates,) = self.launcher("h100").run(registry.candidates, 1, architecture, model_type)
         row = {"architecture": architecture, "cells": {}}
         with tempfile.TemporaryDirectory() as folder:
+            if not re.search("CausalLM|Generation", architecture):  # vLLM needs one for embeddings
+                byte_tokenizer({}, []).save_pretrained(folder)
             for heads, sizes in SIZES_BY_HEADS.items():
                 found = self.buildable(folder, own + candidates, heads, row)
                 if found is None:
