@@ -21,7 +21,9 @@ from vllm_tppad.patches.records import linear_shards, record
 _FORWARDING_LOADERS = (
     "vllm.model_executor.layers.linear",
     "vllm.model_executor.layers.quantization.",
+    "vllm.models.glm5next.",
     "vllm.models.kimi_k3.",
+    "vllm.models.qwen4_exp.",
 )
 
 
@@ -50,11 +52,22 @@ def _record_heads(context: BuildContext, module: HeadModule, built: nn.Module, p
     if module.spec.state:
         record(context.plan, built, prefix).caches = _recurrent_states(module, built)
         return
+    if module.spec.owns_cache:
+        record_kv_heads(context, module, built, prefix)
     for name, layer in built.named_modules(prefix=prefix):
         if isinstance(layer, AttentionLayerBase):
             record(context.plan, layer, name).query_heads = module.span(Q).padded_size
         if isinstance(layer, MMEncoderAttention) and layer.attn_backend == AttentionBackendEnum.FLASHINFER:
             raise context.refusal("--mm-encoder-attn-backend FLASHINFER assumes equal heads")
+
+
+def record_kv_heads(context: BuildContext, module: HeadModule, layer: nn.Module, name: str) -> None:
+    """For the layer whose `num_kv_heads` sizes the module's cache."""
+    shards = record(context.plan, layer, name)
+    shards.kv_heads = [spans.kv for spans in module.by_rank]
+    shards.caches = [
+        RankCache({"num_kv_heads": span.padded_size}, idle=span.real_size == 0) for span in shards.kv_heads
+    ]
 
 
 def _recurrent_states(module: HeadModule, built: nn.Module) -> list[RankCache]:
@@ -93,7 +106,12 @@ def _spans(module: HeadModule, axes: Axes, owner: nn.Module, parameter: nn.Param
     span = module.span(axes[0] or Q)
     if module.spec.padded_heads and parameter.shape[0] == getattr(owner, module.spec.padded_heads):
         return [span]
-    return [span.scaled(Fraction(parameter.shape[0], span.padded_size))]
+    return [span.scaled(Fraction(_rows_of(parameter), span.padded_size))]
+
+
+def _rows_of(parameter: nn.Parameter) -> int:
+    """GLM-5.3-Flash keeps a number for each head in four dimensions, and its loader takes them in one."""
+    return parameter.numel() if parameter.ndim == 4 else parameter.shape[0]
 
 
 def _slice_before_loading(parameter: nn.Parameter, spans: list[Span], tp: int) -> None:
@@ -102,7 +120,7 @@ def _slice_before_loading(parameter: nn.Parameter, spans: list[Span], tp: int) -
 
     @functools.wraps(original)
     def load(param: nn.Parameter, loaded_weight: torch.Tensor, *shard_id: int) -> None:
-        tensor = loaded_weight.flatten() if param.ndim == 1 else loaded_weight
+        tensor = loaded_weight.flatten() if param.ndim in (1, 4) else loaded_weight
         held = [spans[index] for index in shard_id] if shard_id else spans
         pieces = slicing.take_each(tensor, 0, held)
         original(param, torch.cat([piece for piece in pieces for _ in range(tp)]), *shard_id)

@@ -25,8 +25,9 @@ def pad(original: Callable[..., None], self: VocabParallelEmbedding, *args: obje
 
     call = bind_arguments(original, self, *args, **kwargs)
     arguments = call.arguments
-    if not arguments["disable_tp"] and arguments["parallel_group"] is None:
-        tp = get_tensor_model_parallel_world_size()
+    if not arguments["disable_tp"]:
+        group = arguments["parallel_group"]  # an n-gram table has its own
+        tp = group.world_size if group else get_tensor_model_parallel_world_size()
         size, multiple = arguments["num_embeddings"], arguments["padding_size"]
         padded_size = size + -size % multiple
         if padded_size % tp:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.patches.config.metadata import layouts_of
+from vllm_tppad.patches.records import building
 from vllm_tppad.patching import Patches
 from vllm_tppad.runtime.padded_queries import whole_tiles_of_heads
 
@@ -62,7 +63,8 @@ def pass_over_fa4(
     from vllm.config import get_current_vllm_config_or_none
 
     if vllm_config := get_current_vllm_config_or_none():
-        for layout in _with_uneven_heads(vllm_config):
+        context = building.get()  # a multimodal model's part is built under a config with no layout
+        for layout in [context.layout] if context else _with_uneven_heads(vllm_config):
             counts = layout.head_counts()
             if len(counts) > 1:
                 return f"FA4 sparse MLA cannot take layers of {' and '.join(map(str, counts))} heads"
