@@ -27,6 +27,10 @@ HANDLED = {
     rf"{LAYERS}minimax_rms_norm|{MODELS}transformers/fusers/rms_norm": "layers/norms.py replaces the norm",
     rf"{MODELS}falcon_h1": "models/falcon_h1.py",
     rf"{MODELS}qwen3_dflash": "models/dflash.py",
+    rf"{MODELS}mimo_v2(_mtp)?\.py": "models/mimo_v2.py loads an uneven layer's projections",
+    r"models/glm5next/common/kda": "the layer holds the rank's heads x TP",
+    r"models/minimax_m3/nvidia/(model|ops/finalize)": "it shares out tokens, or models/minimax_m3.py turns it off",
+    r"models/(glm5next|minimax_m3)/nvidia/specialized_decode": "vLLM takes it only at TP 4 or 8, which divide these",
     r"lora/layers/(base_linear|column_parallel_linear|row_parallel_linear|fused_moe)": "weights/lora.py",
     r"v1/attention/ops/shardq|models/deepseek_v32/attention.py DeepseekV32Attention.(process|forward )": (
         "sparse_mla_shard_q is turned off"
@@ -38,7 +42,7 @@ HANDLED = {
 WHOLE = {
     PACKAGES: "a family with code of its own for equal shards",
     rf"lora/layers/custom_layer|models/common/ops/gemm_rs_ar|{MODELS}config.py MiniMaxM3": "for those families",
-    rf"{MODELS}(k2_horizon|mimo_v2(_mtp)?\.py|moondream3)|{LAYERS}rotary_embedding/fope": "known.EQUAL_SHARDS",
+    rf"{MODELS}(k2_horizon|moondream3)|{LAYERS}rotary_embedding/fope": "known.EQUAL_SHARDS",
     rf"{MODELS}(bailing_moe_v3|bert_with_rope|minicpm|ernie45_vl|internlm2|mimo_v2_omni|molmo|olmo_hybrid|openpangu"
     rf"|paddleocr_vl|qwen2_vl|cohere_asr|whisper)|{LAYERS}mamba/(gdn/(kimi|olmo)_gdn|linear/)": "not in known.SPLIT",
 }

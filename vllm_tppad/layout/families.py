@@ -44,6 +44,7 @@ class HeadModuleSpec:
     state: Mapping[str, str] = field(default_factory=dict)  # attributes that size a recurrent state
     slopes: str | None = None  # the function of the class's module that gives ALiBi slopes
     padded_heads: str | None = None  # an attribute: the heads that a kernel pads a rank's parameters to
+    owns_cache: bool = False  # it has a KV cache of its own, and no `Attention` layer
     audited: bool = True  # False: accept only what can be accounted for without knowing the class
 
     def heads(self, lookup: Lookup, format: Format) -> Heads:
@@ -135,6 +136,13 @@ KDA = HeadModuleSpec(
     parameters={"A_log": (Q,), "dt_bias": (Q,), "conv1d.weight": (Q, Q, Q)},
     state={"num_heads": Q, "projection_size": Q},
 )
+GLM_KDA = replace(
+    KDA,
+    query=("linear_num_heads",),
+    width=("linear_head_dim",),
+    linears={"in_proj_qkvbfg_a": ((Q, Q, Q, Q, None, None),), "conv1d": ((Q, Q, Q),)},
+    state={"num_heads": Q},
+)
 _CHANNELS = ("dim", "conv_dim", "hidden_size")
 SHORT_CONV = HeadModuleSpec(  # LFM2: each channel is a head
     "convolution",
@@ -154,18 +162,26 @@ HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
     "FalconH1AttentionDecoderLayer": ATTENTION,
     "Gemma4Attention": AUDITED,
     "MiniMaxM2Attention": replace(AUDITED, norms=QK_NORMS),
+    "MiMoV2Attention": replace(AUDITED, wide=(), parameters={"attention_sink_bias": (Q,)}),
+    "MiniMaxM3Attention": replace(AUDITED, wide=()),
+    "MiniMaxM3SparseAttention": replace(AUDITED, wide=(), owns_cache=True),
+    "Qwen4ExpQSAAttention": replace(
+        AUDITED, wide=(), linears={"qkv_proj": ((Q, KV, KV, None),)}, owns_cache=True
+    ),
     "OAIAttention": UNREPEATED,
     "Qwen2_5_VisionAttention": AUDITED,
     "SiglipAttention": replace(ATTENTION, width=()),
     "DeepseekV2Attention": MLA,
     "DeepseekV2MLAAttention": MLA,
     "DeepseekV32Attention": MLA,
+    "Glm5NextMLAAttention": MLA,
     "KimiK3DSAAttention": MLA,
     "MultiHeadLatentAttention": MLA,
     "DeepseekV4Attention": GROUPED_MLA,
     "MambaMixer2": MAMBA2,
     "QwenGatedDeltaNetAttention": DELTA_NET,
     "KimiK3DeltaAttention": KDA,
+    "Glm5NextLinearAttention": GLM_KDA,
     "ShortConv": SHORT_CONV,
     "BertAttention": None,
     "DeepseekV4VisionAttention": None,
@@ -177,7 +193,11 @@ HEAD_MODULES: dict[str, HeadModuleSpec | None] = {
 ATTENTION_OF = {"gpt_oss": UNREPEATED, **dict.fromkeys(("olmo2", "olmo3", "olmoe"), UNREPEATED)}
 
 # Classes whose constructor asserts that TP divides a config's key, although nothing in it needs that.
-NEEDLESS_CHECKS = {"MLPBlock": "intermediate_size", "KimiLinearModel": "num_attention_heads"}
+NEEDLESS_CHECKS = {
+    "MLPBlock": "intermediate_size",
+    "KimiLinearModel": "num_attention_heads",
+    "Glm5NextModel": "num_attention_heads",
+}
 
 # Attention classes that reach their cache only by calling `attn`, and end in `o_proj`. Where a layer is idle
 # on a rank, they share another layer's cache. Hybrids gain by that, with their few attention layers.
@@ -191,6 +211,7 @@ RECURRENT = {
     ("mamba_num_heads", "mamba_n_heads"): MAMBA2,
     ("linear_num_key_heads",): DELTA_NET,
     ("linear_attn_config.num_heads",): KDA,
+    ("linear_num_heads",): GLM_KDA,
     ("conv_L_cache",): SHORT_CONV,
 }
 
@@ -236,7 +257,7 @@ OWN_EXPERT_LOADER = frozenset({"gpt_oss"})
 INTERLEAVED_GATE_AND_UP = frozenset({"GptOssForCausalLM"})
 
 # Beginnings of model types that can fuse a row-parallel product with its all-reduce.
-FUSED_ALL_REDUCE = ("kimi_k3", "kimi_linear", "deepseek_v41")
+FUSED_ALL_REDUCE = ("kimi_k3", "kimi_linear", "deepseek_v41", "minimax_m3")
 
 # Beginnings of model types whose checkpoints and loaders give each head its own blocks of scales.
 OWN_QKV_LOADER = ("mimo_v2",)

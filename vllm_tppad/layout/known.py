@@ -46,7 +46,18 @@ _CLASSES = """
     chatglm.GLMMLP internlm2.InternLM2MLP lfm2.Lfm2Attention lfm2.Lfm2MLP lfm3.Lfm3Attention lfm3.Lfm3MLP
     minicpm.MiniCPMAttention minicpm.MiniCPMMLP
 """
+# Families with code of their own, but for their towers and what other makers' GPUs run.
+_M3 = "Attention DecoderLayer MLP MoE Model SparseAttention SparseForCausalLM"
+_OWN_CODE = """
+    glm5next.common.attention glm5next.common.kda glm5next.common.model glm5next.common.mtp glm5next.nvidia
+    minimax_m3.common.indexer minimax_m3.nvidia.indexer_flashinfer minimax_m3.nvidia.indexer_msa
+    minimax_m3.nvidia.indexer_nvfp4 minimax_m3.nvidia.model.MiniMAXGemmaRMSNorm minimax_m3.nvidia.mtp
+    qwen4_exp.common qwen4_exp.nvidia
+"""
 SPLIT = (
+    *_under(_MODELS, "mimo_v2 mimo_v2_mtp"),
+    *_under(_PACKAGES, _OWN_CODE),
+    *(f"{_PACKAGES}.minimax_m3.nvidia.model.MiniMaxM3{name}" for name in _M3.split()),
     *_under(_MODELS, _CLASSES),
     *_under(_MODELS, f"{_PLUMBING} {_LANGUAGE_MODELS} {_MULTIMODAL_MODELS} {_TOWERS} {_DRAFTS}"),
     *_under(_PACKAGES, "common deepseek_v32 deepseek_v4 deepseek_v41 kimi_k3 nemotron_h qwen3_5"),
@@ -57,12 +68,12 @@ SPLIT = (
 # Code that counts on equal shards after it is built, where a probe cannot see it: in loaders, kernels and
 # collectives of its own. It is kept whole if anything in it is uneven.
 _EQUAL_SHARD_FAMILIES = """
-    dots3_note ergo flint glm5next hy_v4 hy_v4_flash inkling inkling2 minimax_m3 muse_spark nemotron_shortcut
-    step5
+    dots3_note ergo flint hy_v4 hy_v4_flash inkling inkling2 minimax_m3.amd minimax_m3.common.dspark
+    muse_spark nemotron_shortcut step5
 """
 EQUAL_SHARDS = (
     *_under(_PACKAGES, _EQUAL_SHARD_FAMILIES),
-    *_under(_MODELS, "k2_horizon.K2HorizonModel mimo_v2.MiMoV2Model moondream3.Moondream3ForCausalLM"),
+    *_under(_MODELS, "k2_horizon.K2HorizonModel moondream3.Moondream3ForCausalLM"),
     "vllm.model_executor.layers.rotary_embedding.fope",
 )
 

@@ -68,7 +68,7 @@ def with_uneven_layouts() -> list[Feature]:
         sparse_mla,
         transformers_backend,
     )
-    from vllm_tppad.patches.models import dflash, falcon_h1, minimax_m2
+    from vllm_tppad.patches.models import dflash, falcon_h1, glm5next, mimo_v2, minimax_m2, minimax_m3
     from vllm_tppad.patches.weights import experts as expert_weights
     from vllm_tppad.patches.weights import linear as linear_weights
     from vllm_tppad.patches.weights import loader, lora
@@ -96,6 +96,9 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("DFlash", dflash.patches, dflash.is_needed),
         Feature("Falcon-H1's multipliers", falcon_h1.patches, falcon_h1.is_needed),
         Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),
+        Feature("MiniMax-M3's index heads", minimax_m3.patches, minimax_m3.is_needed),
+        Feature("MiMo-V2's blocks of scales", mimo_v2.patches, mimo_v2.is_needed),
+        Feature("GLM-5.3-Flash's KDA", glm5next.patches, glm5next.is_needed),
     ]
 
 

@@ -98,7 +98,8 @@ def dot(original: Callable[..., Any], self: Any, a: TensorHandle, b: TensorHandl
 @patches.wrap(f"{BUILDER}.binary_op")
 def combine(original: Callable[..., Any], self: Any, a: TensorHandle, b: TensorHandle, operator: Any) -> Any:
     if a.data.dtype.kind != "u" or a.dtype.scalar not in _NARROW:
-        return original(self, a, b, operator)
+        plain = original(self, a, b, operator)  # it gives a comparison the type of what was compared
+        return TensorHandle(plain.data, tl.int1) if plain.data.dtype == bool else plain
     result = operator(_widen(a).data, _widen(b).data)
     return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result, a.dtype.scalar)
 

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_tppad import nogpu
 from vllm_tppad.nogpu.dry.tensors import Redirect
-from vllm_tppad.nogpu.sim import choices, float32, interpreter, kernels, offloading
+from vllm_tppad.nogpu.sim import choices, float32, interpreter, kernels, offloading, own_code
 from vllm_tppad.nogpu.stand_ins import host
 
 HOST = torch.device("cpu")
@@ -39,6 +39,7 @@ class Worker(gpu_worker.Worker):
     def init_device(self) -> None:
         host.compile_only_if_asked(self.vllm_config)
         float32.widen_activations(self.model_config)
+        own_code.install(self.model_config)
         self.device = HOST
         current_platform.check_if_supports_dtype(self.model_config.dtype)
         gpu_worker.init_worker_distributed_environment(

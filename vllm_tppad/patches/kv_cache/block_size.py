@@ -94,6 +94,8 @@ def widest_state(original: Callable[..., object], *args: object, **kwargs: objec
     if (layout := _aligning.get()) is None:
         return original(*args, **kwargs)
     call = bind_arguments(original, *args, **kwargs)
+    if call.arguments["tp_world_size"] == 1:  # a state that every rank has whole
+        return original(*args, **kwargs)
     for by_rank in layout.head_spans("recurrent"):
         for name, axis in _STATE_AXES.items():
             if call.arguments.get(name):

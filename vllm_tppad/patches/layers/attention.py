@@ -14,14 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_tppad.layout import families
 from vllm_tppad.layout.families import HIDDEN, KV, HeadModuleSpec, Names, Q
-from vllm_tppad.layout.kv_slots import RankCache
 from vllm_tppad.layout.model import Kind, heads_axis
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.shard_plan import Partition
 from vllm_tppad.patches import classes
 from vllm_tppad.patches.layers import audit_heads
 from vllm_tppad.patches.layers.context import BuildContext, HeadModule, parent_of
-from vllm_tppad.patches.records import building, plans, record, shards_of
+from vllm_tppad.patches.records import building, plans, shards_of
 from vllm_tppad.patches.whole.alone import alone
 from vllm_tppad.patching import Patches, bind_arguments, override_attrs
 
@@ -87,7 +86,7 @@ def partition_heads(
     layer_index = next((int(part) for part in reversed(prefix.split(".")) if part.isdigit()), 0)
     layer_types = sizes.get(("layer_types",)) or ()
     layer_type = layer_types[layer_index] if layer_index < len(layer_types) else None
-    group = kind, heads, layer_type
+    group = kind, heads, layer_type, sizes.arguments.get("sliding_window_size")
     sharing_layers = sizes.get(("num_kv_shared_layers",))
     if reads := _partition_of(sizes.arguments.get("kv_sharing_target_layer_name")):
         rotation_index = reads.rotation_index
@@ -199,12 +198,7 @@ def size_attention(
     original(*call.args, **call.kwargs)
 
     if "num_kv_heads" in counts:
-        shards = record(context.plan, self, prefix)
-        shards.kv_heads = [spans.kv for spans in module.by_rank]
-        shards.caches = [
-            RankCache({"num_kv_heads": span.padded_size}, idle=span.real_size == 0)
-            for span in shards.kv_heads
-        ]
+        audit_heads.record_kv_heads(context, module, self, prefix)
 
 
 def _construct_whole(original: Callable[..., None], call: BoundArguments) -> None:

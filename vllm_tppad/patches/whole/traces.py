@@ -32,6 +32,9 @@ class Snapshot:
 
     def restore(self) -> None:
         """In place, since vLLM holds other references to these."""
+        from vllm.v1.attention.selector import _cached_get_attn_backend
+
+        _cached_get_attn_backend.cache_clear()  # the choice may depend on the rank's heads
         for container, contents in self._saved:
             container.clear()
             if isinstance(container, list):

@@ -14,6 +14,7 @@ from vllm_tppad.nogpu.start.libraries import (
     deep_ep,
     deep_gemm,
     flashinfer,
+    fmha_sm100,
     humming,
     tilelang,
     triton,
@@ -26,6 +27,7 @@ _ON_IMPORT = {
     "flashinfer.gdn_kernels.delta_rule_dsl.custom_compile_cache": flashinfer.skip_ptx_check,
     "flashinfer.mla._sparse_mla_sm120._prepared": flashinfer.install_sparse_mla,
     "humming.ops": humming.install,
+    "vllm.third_party.fmha_sm100": fmha_sm100.install,
     "vllm.utils.deep_gemm": deep_gemm.install,
 }
 
