@@ -62,6 +62,8 @@ def shrunk(config, heads, kv_heads):
             return depth
         if key in HEADS or key.endswith("coder_attention_heads"):
             return heads
+        if key == "num_attention_heads_per_layer":
+            return heads if value == count else heads + kv_heads
         if re.fullmatch("num_(key_value|kv)_heads|multi_query_group_num|num_attention_groups", key):
             return heads if config.get("kv_lora_rank") else kv_heads
         if re.fullmatch(r"mamba_(n|num)_heads|mamba_d_ssm", key):

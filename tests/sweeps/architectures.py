@@ -3,7 +3,8 @@
     python -m tests.sweeps.architectures results.jsonl [--only PATTERN] [--configs FOLDER...]
 
 Each gets a tiny random checkpoint. TP 3 and 5 run it with 8 heads in 4 KV groups, and TP 4 with 6 in 2.
-It runs on CPU ranks, or else on the simulated H100, or else it gets a dry start. Towers are only built.
+It runs on CPU ranks, or else on the simulated H100, or else it gets a dry start at TP 3.
+Towers are only built.
 """
 
 import argparse
@@ -35,14 +36,14 @@ TEXT_ONLY = {"language_model_only": True}
 STOCK = {"VLLM_TPPAD": "0"}
 PRELOAD = ["tests.sweeps.preload"]
 TOLERANCE = 1e-4
-TIMEOUT = 90  # seconds for each engine
+TIMEOUT = 60  # seconds for each engine
 GUESSES = 12  # of keys that a config lacks
 
 
 def answer(folder, tp):
     """In a launcher's process: tokens and log-probabilities or pooled numbers, and what is kept whole."""
     signal.alarm(TIMEOUT)
-    options = {"max_model_len": 64, "disable_log_stats": True, **TEXT_ONLY}
+    options = {"max_model_len": 64, "kv_cache_memory_bytes": 16 << 20, **TEXT_ONLY}
     options["skip_tokenizer_init"] = not Path(folder, "tokenizer.json").exists()
     llm = engine.start(folder, tensor_parallel_size=tp, **options)
     whole = llm.collective_rpc(kept_whole)[0]
@@ -94,7 +95,7 @@ class Sweep:
                 original, config, shapes = found
                 candidates, own = [original], []
                 row["cells"] |= self.compare(folder, config, shapes, sizes, row)
-                if not row["cells"]:
+                if not any("on" in cell for cell in row["cells"].values()):
                     break
         verdicts = {cell["verdict"] for cell in row["cells"].values()}
         return row | {"verdict": next((each for each in VERDICTS if each in verdicts), "no reference")}
@@ -121,9 +122,9 @@ class Sweep:
         if platform is None and self.dry_start(folder, 1)["verdict"] != "starts":
             return {}
         cells = {}
-        for tp in sizes:
+        for tp in sizes if platform else sizes[:1]:
             cell = self.exactness(platform, folder, tp, expected) if platform else self.dry_start(folder, tp)
-            if cell["verdict"] in ("exact", "starts") and "ForCausalLM" not in row["architecture"]:
+            if cell["verdict"] in ("exact", "starts") and any(map(shrink.TOWER.search, config)):
                 cell |= self.towers(folder, tp)
             cells[tp] = cell
         return cells
@@ -208,7 +209,7 @@ def add_missing_key(config, error):
 
 
 def failed(error):
-    is_refusal = isinstance(error, Refused) or "vllm-tppad:" in str(error)
+    is_refusal = isinstance(error, Refused) or isinstance(error.__cause__, Refused)
     frames = re.findall(r'File ".*?(vllm\S*)", line (\d+)', str(error.__cause__))
     return {"verdict": "refused" if is_refusal else "crashes", "error": line(error), "in": frames[-3:]}
 

@@ -231,6 +231,7 @@ OTHER_ATTENTION = (
 )
 
 # Keys of a text config.
+HEADS_BY_LAYER = ("num_attention_heads_per_layer",)
 MLP_WIDTH = ("intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 EXPERT_WIDTH = ("moe_intermediate_size", "expert_intermediate_size")  # if unset, `intermediate_size`

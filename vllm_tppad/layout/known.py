@@ -7,6 +7,7 @@ A model whose own file is listed must be made of listed code only, since it is b
 
 import functools
 from collections.abc import Iterable
+from itertools import accumulate
 
 _MODELS, _PACKAGES = "vllm.model_executor.models", "vllm.models"
 _MIXERS, _TRANSFORMERS = "vllm.model_executor.layers.mamba", "transformers.models"
@@ -103,4 +104,5 @@ def assumes_equal_shards(path: str) -> bool:
 
 
 def _within(path: str, names: Iterable[str]) -> bool:
-    return f"{path}.".startswith(tuple(f"{name}." for name in names))
+    path_and_parents = accumulate(path.split("."), lambda parent, part: f"{parent}.{part}")
+    return not set(path_and_parents).isdisjoint(names)

@@ -119,7 +119,9 @@ def _attention(
 ) -> list[Axis]:
     get = lookup_in(config)
     others = [(get((query,)), get((kv,)), get((width,))) for query, kv, width in families.OTHER_ATTENTION]
-    kinds = [*(each for each in sizes if each[0]), *(each for each in others if all(each))]
+    kinds = [each for each in sizes if each[0]]
+    others += [(heads, *each[1:]) for each in kinds for heads in get(families.HEADS_BY_LAYER) or ()]
+    kinds += [each for each in dict.fromkeys(others) if all(each)]
     return [
         heads_axis("attention", attention_spec(get), attention_heads(config, each, format)) for each in kinds
     ]

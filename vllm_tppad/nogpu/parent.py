@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import pickle
 import signal
@@ -47,9 +48,21 @@ def warm_up(platform: str, imports: list[str]) -> None:
 
     get_checkpoint_conversion_mapping("llama")  # compiles the patterns of all families
     registry._run_in_subprocess = lambda fn: fn()  # a new interpreter would import vLLM again
+    _skip_unchanged_log_levels()
     gc.freeze()
     gc.unfreeze = lambda: None  # a collection would copy the parent's whole heap into the rank
     gc.enable()
+
+
+def _skip_unchanged_log_levels() -> None:
+    """Each process sets up vLLM's log anew. That sets every logger's level, and each time visits them all."""
+    set_level = logging.Logger.setLevel
+
+    def set_if_changed(self: logging.Logger, level: int | str) -> None:
+        if level != self.level:
+            set_level(self, level)
+
+    logging.Logger.setLevel = set_if_changed  # type: ignore[method-assign]
 
 
 def serve(control: socket.socket) -> None:
