@@ -147,6 +147,9 @@ FAMILIES = {
     "lfm2": dict(
         BASE, layer_types=["conv", "conv", "full_attention"], conv_bias=True, conv_dim=256, block_dim=256
     ),
+    "lfm2_moe": dict(
+        BASE, **QWEN_EXPERTS, layer_types=["conv", "conv", "full_attention"], num_dense_layers=1
+    ),
     "gemma3n": dict(
         HEADS,
         **WINDOWS,

@@ -48,12 +48,13 @@ def tensor_shapes(folder, unfuse, **options):
         elif re.search(r"conv\d?d?\.weight$", name) and len(shape) == 2:
             shapes[name] = [shape[0], 1, shape[1]]
         elif not re.search(r"\.(q|k|v|prob)_(scale|zero_point)$", name):
-            shapes[
-                name.replace("routed_experts.", "")
-                .replace("mixer.A", "mixer.A_log")
-                .replace("mamba.A", "mamba.A_log")
-            ] = shape
+            shapes[_as_stored(name)] = shape
     return shapes
+
+
+def _as_stored(name):
+    name = re.sub(r"(?<=\.experts\.)(routed_experts|router)\.", "", name)
+    return re.sub(r"(?<=\.mixer\.|\.mamba\.)A$", "A_log", name)
 
 
 def _experts(layer, prefix, leaf, shape):
