@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+from collections import Counter
 from pathlib import Path
 
 import cloudpickle
@@ -21,11 +22,14 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = set()
+    earlier_cases = Counter()
     for item in items:
-        if item.get_closest_marker("slow_after_first") and item.function in seen:
+        index = earlier_cases[item.function]
+        if item.get_closest_marker("slow_after_first") and index:
             item.add_marker("slow")
-        seen.add(item.function)
+        if (kept := item.get_closest_marker("exhaustive_after")) and index >= kept.args[0]:
+            item.add_marker("exhaustive")
+        earlier_cases[item.function] += 1
 
 
 @pytest.fixture(scope="session")

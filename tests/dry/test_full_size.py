@@ -22,6 +22,7 @@ def planned(dry, config, tp):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("tp", [3, 5, 6, 7])
+@pytest.mark.exhaustive_after(1)
 def test_llama_70b(dry, tp):
     gib, plan = planned(dry, sizes.LLAMA_70B, tp)
     assert gib == pytest.approx(131.42 / tp, rel=0.01)
@@ -99,6 +100,7 @@ def test_blocks_are_not_packed_for_a_kernel_that_must_split_them(dry):
 @pytest.mark.parametrize(
     ("gpu", "expert_parallel"), [("h100", False), ("h100", True), ("h200", False), ("gb10", True)]
 )
+@pytest.mark.exhaustive_after(1)
 def test_deepseek_v41_flash_on_three_with_its_draft_and_tower(launcher, gpu, expert_parallel):
     draft = {"method": "dspark", "num_speculative_tokens": 5}
     options = OPTIONS | {"enable_expert_parallel": expert_parallel, "speculative_config": draft}

@@ -74,6 +74,7 @@ def test_a_batch_with_chunked_prefill_and_prefix_caching(crowded, family):
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("asked", [None, "LBHNC"])
 @pytest.mark.parametrize(("sizes", "shared"), [({}, 0), (SPARE_RANK, 2)], ids=["rotating", "idle"])
+@pytest.mark.exhaustive_after(3)
 def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared, asked):
     layouts, counts = zip(
         *crowded(tiny("qwen3_5", **sizes), asked and {"VLLM_KV_CACHE_LAYOUT": asked}), strict=True

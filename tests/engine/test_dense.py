@@ -7,23 +7,13 @@ from tests.cli.shift import shift_columns, shift_heads
 from tests.test_checkpoints import distance_from_transformers
 from vllm_tppad.nogpu import engine
 
-FAMILIES = [
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "gemma2",
-    "gemma3",
-    "phi3",
-    "granite",
-    "cohere2",
-    "olmo2",
-    "olmo3",
-]
+FAMILIES = ["llama", "gemma3", "phi3", "cohere2", "olmo2"]
+FAMILIES += ["mistral", "qwen2", "qwen3", "gemma2", "granite", "olmo3"]
 
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.exhaustive_after(5)
 def test_three_ranks_equal_one_and_one_equals_transformers(exact, family):
     whole, _ = exact(tiny(family), 3)
     assert distance_from_transformers(whole, tiny(family)) < 1e-4

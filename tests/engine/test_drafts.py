@@ -18,6 +18,7 @@ def check(exact, one_rank, target, **draft):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "nemotron_h"])
+@pytest.mark.exhaustive_after(2)
 def test_mtp(exact, one_rank, family):
     check(exact, one_rank, with_mtp(tiny(family)), method="mtp")
 

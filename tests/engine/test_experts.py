@@ -4,12 +4,13 @@ import pytest
 
 from tests.checkpoints import tiny
 
-FAMILIES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe", "granitemoe"]
-FAMILIES += ["gpt_oss", "llama4", "olmoe", "minimax_m2"]
+FAMILIES = ["mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama4", "minimax_m2"]
+FAMILIES += ["qwen3_moe", "deepseek_v2", "glm4_moe", "granitemoe", "olmoe"]
 
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.exhaustive_after(6)
 def test_three_ranks_equal_one(exact, family):
     whole, split = exact(tiny(family), 3)
     assert max(split.weight_bytes) < 1.1 * whole.weight_bytes[0] / 3
@@ -29,6 +30,7 @@ def test_on_the_transformers_backend(exact, family):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3", "gpt_oss", "llama4"])
+@pytest.mark.exhaustive_after(2)
 def test_with_expert_parallelism(exact, family):
     exact(tiny(family), 3, enable_expert_parallel=True)
 

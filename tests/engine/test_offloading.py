@@ -165,6 +165,7 @@ def test_rotating_heads_are_evicted_by_other_requests_and_restored(restores):
         ),
     ],
 )
+@pytest.mark.exhaustive_after(2)
 def test_a_cache_that_grows_after_warm_up(restores, family, sizes, options):
     restores(tiny(family, **sizes), options, prepare=grow_the_cache)
 

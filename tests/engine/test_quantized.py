@@ -22,6 +22,7 @@ AT_LOAD_TIME = """
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"mxfp4"}))
+@pytest.mark.exhaustive_after(8)
 def test_linears_and_experts(exact, format):
     exact(quantized(tiny("qwen2_moe", **WIDE_HEADS), format), 3, max_tokens=2)
 
@@ -56,6 +57,7 @@ def test_cases(exact, family, format, tp, sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", AT_LOAD_TIME.split())
+@pytest.mark.exhaustive_after(4)
 def test_quantizing_at_load_time(exact, one_rank, method):
     """One rank has no heads and no columns of the experts, and must still join in finding their scales."""
     model, options = tiny("qwen3_moe", **NARROW, head_dim=128), {"quantization": method}
@@ -68,6 +70,7 @@ def test_quantizing_at_load_time(exact, one_rank, method):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", sorted(set(VARIANTS) - {"auto_round_int8"}))
+@pytest.mark.exhaustive_after(2)
 def test_what_else_auto_round_holds(exact, format):
     """vLLM has no experts in its block FP8. With AWQ's packing they are cut inside a group here."""
     family = "qwen2" if format == "auto_round_fp8" else "qwen2_moe"

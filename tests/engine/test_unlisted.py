@@ -10,12 +10,14 @@ from vllm_tppad.nogpu import engine
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("model_type", UNLISTED)
+@pytest.mark.exhaustive_after(3)
 def test_laid_out(exact, model_type):
     exact(saved(model_type, **UNLISTED[model_type]), 3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "sim-h100"])
+@pytest.mark.exhaustive_after(1)
 def test_real_gpt2(exact, platform):
     whole, _ = exact("openai-community/gpt2", 5, platform, prompts=["One, two, three,"], max_tokens=3)
     assert whole.texts[0].startswith(" four")

@@ -206,7 +206,7 @@ def given_a_projection(mlp):
 
 def test_a_part_that_is_built_outside_is_refused(dry):
     def run(model):
-        UNKNOWN_QWEN3()
+        forgetting("qwen3", but=["qwen3.Qwen3DecoderLayer"])()
         replacing("qwen3", "Qwen3MLP", given_a_projection)()
         build.build_here(build.configure(model, 3, dtype="bfloat16"), 0)
 

@@ -52,6 +52,7 @@ def kernels_run(model, options):
         ("prefill_without_plan", "sim-b200", "gpt_oss", {}, {}),
     ],
 )
+@pytest.mark.exhaustive_after(7)
 def test_one_rank_equals_transformers_and_three_equal_one(launcher, kernel, platform, family, sizes, options):
     model = short(family, **sizes)
     ((whole, called),) = launcher(platform).run(kernels_run, 1, model, options, env={"VLLM_TPPAD": "0"})
@@ -88,6 +89,7 @@ def test_a_tower(exact):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, TRITON, FLASHINFER], ids=["flash", "triton", "flashinfer"])
+@pytest.mark.exhaustive_after(1)
 def test_an_fp8_cache(sim, one_rank, options):
     """In one layer, ranks round the same keys and values, so they agree as closely as without it."""
     model = tiny("llama", num_hidden_layers=1, head_dim=64)

@@ -49,6 +49,8 @@ class Choice:
             self._whole[probe.model] = "it splits a size that no module in it sums"
         for module in filter(self._needs_equal_shards, self._names):
             self._whole[module] = "its code counts on equal shards"
+        for module in [builder for each in self._whole for builder in self._outside_builders(each)]:
+            self._whole[module] = "it builds a part of a module that is whole"
         for module in [each for each in self._whole if not self._can_stand_alone(each)]:
             self._whole[self._model_around(module)] = f"{type(module).__name__} cannot be whole by itself"
         for cls, reason in {type(module): reason for module, reason in self._whole.items()}.items():
@@ -151,6 +153,13 @@ class Choice:
             if isinstance(each, RoutedExperts):
                 columns = self._layout.expert_columns(each.moe_config.intermediate_size)
                 yield not columns.even(self._layout.ranks("experts"))
+
+    def _outside_builders(self, module: nn.Module) -> set[nn.Module]:
+        """Unknown parents that put a layer into it, as EAGLE-3's replace their attention's projection."""
+        inside = set(module.modules())
+        builders = {self._probe.built_by.get(each) for each in inside - {module}}
+        outside = (each for each in builders if each in self._names and each not in inside)
+        return {each for each in outside if not classes.is_known(type(each))}
 
     def _can_stand_alone(self, module: nn.Module) -> bool:
         """Not if it shares a parameter with what is split, or if it is unclear who sums its output."""

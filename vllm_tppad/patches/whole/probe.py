@@ -38,6 +38,7 @@ class Probe:
     model: nn.Module
     tp: int
     divided: dict[nn.Module, list[int]] = field(default_factory=lambda: defaultdict(list))
+    built_by: dict[nn.Module, nn.Module] = field(default_factory=dict)  # of the modules that divide
     built_deferring: set[nn.Module] = field(default_factory=set)  # linears made with `reduce_results=False`
 
 
@@ -88,12 +89,20 @@ def _note_comparison(size: int) -> None:
 
 def _note_division(size: int) -> None:
     """For the innermost module that is being constructed."""
-    probe, frame = _running.get(), inspect.currentframe()
-    while probe and frame and not frame.f_globals["__name__"].startswith(_SIZED_BY_US):
+    if (probe := _running.get()) and (modules := _under_construction()):
+        probe.divided[modules[0]].append(size)
+        if len(modules) > 1:
+            probe.built_by[modules[0]] = modules[1]
+
+
+def _under_construction() -> list[nn.Module]:
+    """Innermost first, as far out as a caller whose sizes are the plugin's to choose."""
+    modules, frame = [], inspect.currentframe()
+    while frame and not frame.f_globals["__name__"].startswith(_SIZED_BY_US):
         if frame.f_code.co_name == "__init__" and isinstance(module := frame.f_locals.get("self"), nn.Module):
-            probe.divided[module].append(size)
-            return
+            modules.append(module)
         frame = frame.f_back
+    return list(dict.fromkeys(modules))
 
 
 def run(
