@@ -15,7 +15,7 @@ def one_size(monkeypatch):
 
 
 def test_a_classifier_is_exact(launcher):
-    row = Sweep(launcher, ["cpu"], []).run("GPT2ForSequenceClassification", "gpt2")
+    row = Sweep(launcher, ["cpu"], []).run("BertForSequenceClassification", "bert")
     assert row["verdict"] == "exact"
 
 
