@@ -53,6 +53,7 @@ def tensor_shapes(folder, unfuse, **options):
 
 
 def _as_stored(name):
+    name = re.sub(r"^pooling\.", "head.", name)  # ModernBERT's loader passes over any other name
     name = re.sub(r"(?<=\.experts\.)(routed_experts|router)\.", "", name)
     return re.sub(r"(?<=\.mixer\.|\.mamba\.)A$", "A_log", name)
 
