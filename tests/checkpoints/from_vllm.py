@@ -53,7 +53,9 @@ def tensor_shapes(folder, unfuse, **options):
 
 
 def _as_stored(name):
-    name = re.sub(r"^pooling\.", "head.", name)  # ModernBERT's loader passes over any other name
+    # ModernBERT's and LoopCoder's loaders pass over any other name for these, and leave them unfilled.
+    name = re.sub(r"^pooling\.", "head.", name)
+    name = re.sub(r"(gate_projections\.\d+)\.gate_proj", r"\1", name)
     name = re.sub(r"(?<=\.experts\.)(routed_experts|router)\.", "", name)
     return re.sub(r"(?<=\.mixer\.|\.mamba\.)A$", "A_log", name)
 

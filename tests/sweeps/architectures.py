@@ -147,7 +147,7 @@ class Sweep:
                     if "load_weights" in str(error.__cause__):
                         break
                 else:
-                    if max(engine.gaps(expected, expected)) == 0:  # and not NaN
+                    if set(engine.gaps(expected, expected)) == {0}:  # and not NaN, or nothing at all
                         return platform, expected
             else:
                 break
