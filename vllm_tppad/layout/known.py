@@ -21,8 +21,8 @@ _PLUMBING = "adapters expert_substitution interfaces interfaces_base transformer
 _LANGUAGE_MODELS = """
     afmoe apertus bailing_moe bert bloom cohere2_moe commandr deepseek_v2 ernie45_moe exaone4 exaone_moe
     falcon_h1 gemma2 gemma3 gemma3n gemma4 glm4 glm4_moe glm4_moe_lite gpt2 gpt_oss granite granitemoe
-    granitemoehybrid granitemoeshared hy_v3 hyperclovax laguna lfm2_moe llama llama4 mamba2 minimax_m2 mistral
-    mixtral nemotron opt orion phimoe qwen2_rm qwen3 qwen3_5 qwen3_moe qwen3_next roberta solar step3p5
+    granitemoehybrid granitemoeshared hy_v3 hyperclovax lfm2_moe llama llama4 mamba2 minimax_m2 mistral
+    mixtral opt orion phimoe qwen2_rm qwen3 qwen3_5 qwen3_moe qwen3_next roberta solar step3p5
 """
 _MULTIMODAL_MODELS = """
     gemma3_mm gemma3n_mm gemma4_mm idefics3 kimi_k25 mllama4 qwen2_5_vl qwen3_vl qwen3_vl_moe
