@@ -1,11 +1,12 @@
 """This machine's GPUs, and the processes that the commands start on it."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_tppad import gpus
 from vllm_tppad.tools.errors import Failure
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 MOST_GPUS = 1024
 DEFAULT_GPU = "H100"
+_PACKAGES = ("vllm-tppad", "vllm", "torch", "triton", "transformers", "flashinfer-python", "nvidia-nccl-*")
 
 Step = Callable[[str], None]  # tells the user what a command is doing
 
@@ -45,6 +47,25 @@ def local_gpus() -> list[tuple[str, int | None]]:
     return [describe(handles[name]) for name in visible if name in handles]
 
 
+def describe() -> dict[str, Any]:
+    """The GPUs and versions, as JSON for a report. Nothing in it identifies the machine or its user."""
+    import platform
+    from fnmatch import fnmatch
+    from importlib.metadata import distributions
+
+    import pynvml
+
+    found = local_gpus()
+    installed = {each.name: each.version for each in distributions() if each.name}
+    return {
+        "gpus": [{"name": name, "memory_bytes": memory} for name, memory in found],
+        "driver": pynvml.nvmlSystemGetDriverVersion() if found else None,
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": {"python": platform.python_version()}
+        | {name: installed[name] for pattern in _PACKAGES for name in installed if fnmatch(name, pattern)},
+    }
+
+
 def choose_gpu(name: str | None, memory_mib: int | None) -> gpus.Gpu:
     """The GPU that the options name, or else the smallest of this machine's."""
     if name is None and (local := local_gpus()):
@@ -60,12 +81,12 @@ def choose_gpu(name: str | None, memory_mib: int | None) -> gpus.Gpu:
 
 @contextmanager
 def launch(platform: str | None, verbose: bool) -> Iterator["Launcher"]:
-    """A launcher whose ranks are heard only if `verbose`, or if one dies."""
+    """A launcher whose ranks are heard only if `verbose`, or if one dies. Stdout is left to the command."""
     from vllm_tppad.nogpu.launcher import Launcher
 
     if verbose:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")
-    with tempfile.TemporaryFile("a+") as log, Launcher(platform, None if verbose else log) as launcher:
+    with tempfile.TemporaryFile("a+") as log, Launcher(platform, sys.stderr if verbose else log) as launcher:
         try:
             yield launcher
         except ChildProcessError as error:
