@@ -11,23 +11,23 @@ import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from harness import padding, sizes, stock
-from kv_capacity import OPTIONS
+import kv_capacity
+from harness import sizes
+from loading import write
 
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu import engine
-from vllm_tppad.nogpu.dry import build
 from vllm_tppad.tools import machine, text
+from vllm_tppad.tools.bench import configs, padding, stock
 
 _R1 = sizes.CHECKPOINTS["DeepSeek-R1 FP8"]
-_GLM_5 = sizes.decoder("glm_moe_dsa", "GlmMoeDsa", 78, 6144, (64, 64, 64), 12288, 154880)
+_GLM_5 = configs.decoder("glm_moe_dsa", "GlmMoeDsa", 78, 6144, (64, 64, 64), 12288, 154880)
 FULL_SIZE = {
     "DeepSeek-R1": (_R1, 6, (3, 6)),
     "GLM-5": (_R1 | _GLM_5, 6, (3, 6)),
     "Qwen3.5-122B": (
-        sizes.decoder("qwen3_5_moe_text", "Qwen3_5Moe", 48, 3072, (32, 2, 256), 1024, 248320)
+        configs.decoder("qwen3_5_moe_text", "Qwen3_5Moe", 48, 3072, (32, 2, 256), 1024, 248320)
         | {"linear_num_key_heads": 16, "linear_num_value_heads": 64, "mamba_ssm_dtype": "float32"}
         | {"num_experts": 256, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
         6,
@@ -36,66 +36,34 @@ FULL_SIZE = {
     "Llama-3.1-70B": (sizes.MODELS["Llama-3.1-70B"], 7, (7,)),
 }
 SMALL = {
-    "MLA": sizes.decoder("deepseek_v3", "DeepseekV3", 4, 512, (16, 16, 64), 2048, 2048)
+    "MLA": configs.decoder("deepseek_v3", "DeepseekV3", 4, 512, (16, 16, 64), 2048, 2048)
     | {"first_k_dense_replace": 4, "q_lora_rank": 256},
-    "1 KV head": sizes.decoder("qwen3", "Qwen3", 4, 512, (16, 1, 64), 2048, 2048),
+    "1 KV head": configs.decoder("qwen3", "Qwen3", 4, 512, (16, 1, 64), 2048, 2048),
 }
 TP, BLOCK, NEW_TOKENS, REQUESTS, FIT_WITHOUT_DCP = 3, 16, 8, 12, 2
 
 
-def planned(config: sizes.Config, tp: int, dcp: int) -> tuple[int, int]:
-    """In a launcher's process: the KV tokens, and a rank's weights."""
-    options = OPTIONS | {"max_model_len": 32768, "decode_context_parallel_size": dcp}
-    with sizes.saved(config) as folder:
-        rank = build.build_here(build.configure(folder, tp, **options), 0)
-        return build.plan_here(build.configure(folder, tp, **options), [rank]).kv_tokens, rank.weight_bytes
+def planned(config: configs.Config, tp: int, dcp: int) -> kv_capacity.Planned:
+    options = kv_capacity.OPTIONS | {"decode_context_parallel_size": dcp}
+    return kv_capacity.plan(config, tp, [32768], options)[0]
 
 
 def capacity() -> None:
     rows = []
     with machine.launch("h100", verbose=False) as dry:
         for name, (config, tp, dcps) in FULL_SIZE.items():
-            (tokens, weights), *shared = dry.map(
-                functools.partial(planned, config, tp), [1, *dcps], at_once=2
-            )
-            for dcp, (more_tokens, more_weights) in zip(dcps, shared, strict=True):
-                gain = f"{more_tokens / tokens:.2f}x"
-                rows.append((name, tp, dcp, f"{more_tokens:,}", gain, text.size(more_weights - weights)))
+            alone, *shared = dry.map(functools.partial(planned, config, tp), [1, *dcps], at_once=2)
+            for dcp, each in zip(dcps, shared, strict=True):
+                gain, more = each.kv_tokens / alone.kv_tokens, each.weight_bytes - alone.weight_bytes
+                rows.append((name, tp, dcp, f"{each.kv_tokens:,}", f"{gain:.2f}x", text.size(more)))
     common.print_table(("Model", "TP", "DCP", "KV tokens", "Over no DCP", "More weights on rank 0"), rows)
-
-
-def instrument() -> None:
-    """Before the workers fork. Triton's interpreter would spend all the time in DCP's two small kernels."""
-    import torch
-    from vllm.v1.attention.ops import dcp
-    from vllm.v1.worker import gpu_worker
-    from vllm.v1.worker.gpu.model_states import default
-
-    def pack(out: Any, lse: Any, send: Any, lengths: Any, starts: Any, world_size: int, **sizes: Any) -> None:
-        dcp.mask_dcp_empty_shards_(lse := lse.clone(), lengths, starts)
-        send.copy_(torch.cat([out, lse.unsqueeze(-1)], -1).unflatten(1, (world_size, -1)).transpose(0, 1))
-
-    def unpack(received: Any, out: Any, lse: Any, return_lse: bool, **sizes: Any) -> None:
-        joined, joined_lse = dcp._lse_weighted_combine(received[..., :-1], received[..., -1], True)
-        out.copy_(joined)
-        if return_lse:
-            lse.copy_(joined_lse)
-
-    def timed(name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
-        start = time.thread_time()
-        result = function(*args, **kwargs)
-        vars(gpu_worker).setdefault("seconds", defaultdict(list))[name].append(time.thread_time() - start)
-        return result
-
-    dcp._dcp_a2a_pack_send, dcp._dcp_a2a_unpack_combine = pack, unpack
-    default.build_attn_metadata = functools.partial(timed, "metadata", default.build_attn_metadata)
-    load = gpu_worker.Worker.load_model
-    gpu_worker.Worker.load_model = lambda self, **options: timed("load", load, self, **options)
 
 
 def run(folder: Path, dcp: int, context: int) -> dict[str, float]:
     """In a launcher's process."""
-    instrument()
+    from harness.simulated_dcp import install, take_seconds
+
+    install()
     start = time.perf_counter()
     llm = engine.start(
         folder,
@@ -125,26 +93,13 @@ def run(folder: Path, dcp: int, context: int) -> dict[str, float]:
     }
 
 
-def take_seconds(worker: object) -> dict[str, list[float]]:
-    from vllm.v1.worker import gpu_worker
-
-    return dict(vars(gpu_worker).pop("seconds"))
-
-
-def write(folder: Path) -> int:
-    from harness import loader
-
-    return loader.write_checkpoint(folder)
-
-
 def timing(contexts: list[int], repeats: int) -> None:
     results = defaultdict(list)
-    rpc = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
     with machine.launch("sim-h100", verbose=False) as sim, common.progress() as step:
         for name, config in SMALL.items():
             with (
-                sizes.saved(config) as ours,
-                sizes.saved(config | padding.padded_sizes(config, TP)) as padded,
+                configs.saved(config) as ours,
+                configs.saved(config | padding.padded_sizes(config, TP)) as padded,
             ):
                 for folder in (ours, padded):
                     sim.run(write, 1, folder)
@@ -153,7 +108,7 @@ def timing(contexts: list[int], repeats: int) -> None:
                 for context in contexts * repeats:
                     for layout, (folder, dcp, env) in layouts.items():
                         step(f"{name}, {context} tokens, {layout}")
-                        results[name, context, layout] += sim.run(run, 1, folder, dcp, context, env=env | rpc)
+                        results[name, context, layout] += sim.run(run, 1, folder, dcp, context, env=env)
     figures = list(next(iter(results.values()))[0])
     rows = [
         (*key, *(f"{median(each[figure] for each in runs):.3g}" for figure in figures))

@@ -10,12 +10,13 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from harness import padding, sizes, stock
+from harness import sizes
 
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench import configs, padding, stock
 
 DEFAULT_MODELS = ("Llama-3.1-70B", "Gemma-3-27B", "gpt-oss-120b", "Qwen3.5-27B", "Qwen3-235B-A22B")
 OPTIONS = {"kv_cache_memory_bytes": 32 << 30, "enforce_eager": True, "distributed_executor_backend": "mp"}
@@ -34,19 +35,21 @@ class Kind(NamedTuple):
 class Planned(NamedTuple):
     kv_tokens: int
     kinds: list[Kind]
+    weight_bytes: int  # of rank 0
 
 
-def plan(config: sizes.Config, tp: int, contexts: list[int], options: dict[str, Any]) -> list[Planned]:
+def plan(config: configs.Config, tp: int, contexts: list[int], options: dict[str, Any]) -> list[Planned]:
     """In a launcher's process. Rank 0 is enough, since the engine demands the same answer of every rank."""
-    with sizes.saved(config) as folder:
+    with configs.saved(config) as folder:
         rank = build.build_here(build.configure(folder, tp, max_model_len=max(contexts), **options), 0)
         engines = (build.configure(folder, tp, max_model_len=context, **options) for context in contexts)
         return [
-            Planned(build.plan_here(each, [rank]).kv_tokens, _kinds(config, each, rank)) for each in engines
+            Planned(build.plan_here(each, [rank]).kv_tokens, _kinds(config, each, rank), rank.weight_bytes)
+            for each in engines
         ]
 
 
-def _kinds(config: sizes.Config, vllm_config: Any, rank: build.Rank) -> list[Kind]:
+def _kinds(config: configs.Config, vllm_config: Any, rank: build.Rank) -> list[Kind]:
     from vllm.v1.kv_cache_interface import MambaSpec
 
     kinds = []

@@ -9,11 +9,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from harness import sizes, stock
+from harness import sizes
 
 from vllm_tppad import nogpu
 from vllm_tppad.cli import common
 from vllm_tppad.tools import machine, text
+from vllm_tppad.tools.bench import configs, stock
 
 EVEN = (2, 4, 8)
 
@@ -42,7 +43,7 @@ def main() -> None:
     switch = {below: stock.OFF, args.tp: stock.ON, above: stock.OFF}
     config = sizes.MODELS["Llama-3.1-8B"] | {"num_hidden_layers": args.layers}
     loads: dict[int, list[dict[str, float]]] = {tp: [] for tp in switch}
-    with sizes.saved(config) as folder, machine.launch(nogpu.CPU, False) as cpu, common.progress() as step:
+    with configs.saved(config) as folder, machine.launch(nogpu.CPU, False) as cpu, common.progress() as step:
         step("Writing the checkpoint")
         (total,) = cpu.run(write, 1, folder)
         step("Looking for copies")

@@ -8,15 +8,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import stock
-from harness.sizes import Config
-
 import vllm_tppad
 from vllm_tppad import nogpu
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine, models
+from vllm_tppad.tools.bench import stock
+from vllm_tppad.tools.bench.configs import Config
 from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
 PLUGIN, STAND_INS = Path(vllm_tppad.__file__).parent, Path(nogpu.__file__).parent
@@ -53,7 +52,7 @@ def profile(model: str | Path, overrides: Config | None = None) -> dict[str, Cal
 
 
 def profile_zero_padded(cpu: Launcher, model: models.ModelSource, tp: int) -> list[dict[str, Calls]]:
-    from harness import padded_copy  # imports torch
+    from vllm_tppad.tools.bench import padded_copy  # imports torch
 
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as copy:
         checkpoint = Checkpoint(model, None, Path(source))

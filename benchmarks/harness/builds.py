@@ -7,6 +7,7 @@ from vllm_tppad import gpus
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench import configs
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.plan.survey import Built
 
@@ -28,7 +29,7 @@ def of_all(keys: Iterable[Key]) -> dict[Key, Built]:
 
 
 def of_model(dry: Launcher, gpu: str, model: str, splits: list[Split]) -> dict[Key, Built]:
-    with sizes.saved(sizes.CHECKPOINTS[model]) as folder:
+    with configs.saved(sizes.CHECKPOINTS[model]) as folder:
         (built,) = dry.run(_build, 1, [str(folder)], gpus.find(gpu), splits)
     return {(gpu, model, each.split): each for each in built}
 

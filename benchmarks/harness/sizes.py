@@ -1,37 +1,6 @@
 """The sizes of some well-known language models, as configs that vLLM can build without weights."""
 
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
-Config = dict[str, Any]
-
-
-def decoder(
-    model_type: str,
-    name: str,
-    layers: int,
-    hidden: int,
-    heads: tuple[int, int, int],
-    mlp: int,
-    vocabulary: int,
-) -> Config:
-    """`heads` are the query heads, the KV heads and a head's size."""
-    return {
-        "model_type": model_type,
-        "architectures": [f"{name}ForCausalLM"],
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
-        "intermediate_size": mlp,
-        "vocab_size": vocabulary,
-        "max_position_embeddings": 131072,
-        "dtype": "bfloat16",
-    }
-
+from vllm_tppad.tools.bench.configs import LLAMA_70B, decoder
 
 # Keys that are left out take transformers' defaults, such as the pattern of sliding, full and linear layers.
 _GEMMA_4 = {
@@ -42,7 +11,7 @@ _GEMMA_4 = {
 }
 MODELS = {
     "Llama-3.1-8B": decoder("llama", "Llama", 32, 4096, (32, 8, 128), 14336, 128256),
-    "Llama-3.1-70B": decoder("llama", "Llama", 80, 8192, (64, 8, 128), 28672, 128256),
+    "Llama-3.1-70B": LLAMA_70B,
     "Llama-3.1-405B": decoder("llama", "Llama", 126, 16384, (128, 8, 128), 53248, 128256),
     "Gemma-3-27B": decoder("gemma3_text", "Gemma3", 62, 5376, (32, 16, 128), 21504, 262208)
     | {"sliding_window": 1024},
@@ -100,11 +69,3 @@ CHECKPOINTS = {
     | {"quantization_config": _INT4_EXPERTS},
     "DeepSeek-R1 FP8": _R1 | {"quantization_config": _BLOCK_FP8},
 }
-
-
-@contextmanager
-def saved(config: Config) -> Iterator[Path]:
-    """A temporary folder with this config."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        yield Path(folder)

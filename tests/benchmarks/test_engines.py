@@ -8,28 +8,30 @@ import loading
 import per_token
 import pytest
 import throughput
-from harness import padded_copy, workload
 
 from tests.checkpoints import files, tiny
 from vllm_tppad.nogpu import engine
 from vllm_tppad.patches import slicing
 from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench import padded_copy, run, workload
 
 
 @pytest.fixture
-def rows(cpu, monkeypatch, tmp_path):
+def rows(launcher, monkeypatch, tmp_path):
     """Runs `throughput.py` on the warm launcher with a few tokens, and returns its rows by layout."""
     few = workload.Workload(short=workload.Requests(1, 4, 4), long=workload.Requests(8, 60, 4))
     monkeypatch.setattr(workload, "ON_CPUS", few)
-    monkeypatch.setattr(throughput, "CPU_KV_TOKENS", 128)
-    monkeypatch.setattr(machine, "launch", lambda *args: contextlib.nullcontext(cpu))
+    monkeypatch.setattr(run, "CPU_KV_TOKENS", 128)
+    monkeypatch.setattr(
+        machine, "launch", lambda name, verbose: contextlib.nullcontext(launcher(name.lower()))
+    )
 
-    def run(model, *flags):
+    def compare(model, *flags):
         file = tmp_path / "rows.json"
         assert throughput.main([model, "--cpu", "--repeats", "1", "--json", str(file), *flags]) == 0
         return {row["layout"]: row for row in json.loads(file.read_text())}
 
-    return run
+    return compare
 
 
 @pytest.mark.slow

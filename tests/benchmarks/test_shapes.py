@@ -1,13 +1,15 @@
 """The arithmetic behind the alternatives."""
 
 import layer
-from harness import padding, shapes, sizes, workload
+from harness import sizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_tppad.layout import model
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.quantization import Quantization
+from vllm_tppad.tools.bench import configs, padding, shapes, workload
+from vllm_tppad.tools.bench.layer import UNITS
 
 LLAMA_70B = sizes.MODELS["Llama-3.1-70B"]
 
@@ -19,7 +21,7 @@ def test_stock_splits_a_padded_model_and_an_even_one_is_not_padded(kv, group, ei
         heads = config["num_attention_heads"], config["num_key_value_heads"], 64
         return Layout(model.read(config, [heads], Quantization()), tp).uneven()
 
-    config = sizes.decoder("llama", "Llama", 2, 256, (kv * group, kv, 64), 8 * eighths, vocabulary)
+    config = configs.decoder("llama", "Llama", 2, 256, (kv * group, kv, 64), 8 * eighths, vocabulary)
     padded = padding.padded_sizes(config, tp)
     assert not uneven(config | padded)
     assert bool(padded) == bool(uneven(config))
@@ -38,7 +40,7 @@ def test_slowest_ranks_of_llama_70b_on_six():
 def test_the_layer_runs_at_every_shape(capsys):
     layer.main(["--device", "cpu", "--shrink", "512", "--gpus", "5"])
     lines = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "columns" in line]
-    assert lines == ["tppad", "zero-padded", "stock-tp", "stock-pp", *["unit"] * len(layer.UNITS)]
+    assert lines == ["tppad", "zero-padded", "stock-tp", "stock-pp", *["unit"] * len(UNITS)]
 
 
 def test_requests_fit_a_short_context_and_overflow_the_cache():

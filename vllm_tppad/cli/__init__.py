@@ -5,18 +5,19 @@ from typing import Annotated
 
 import typer
 
-from vllm_tppad.cli import check, drift, plan, repeats, verify
+from vllm_tppad.cli import bench, check, drift, plan, repeats, verify
 from vllm_tppad.tools.errors import Failure, one_line
 
 app = typer.Typer(
-    help="Find out how best to run a model on N GPUs, whether it starts, and whether its outputs hold.",
+    help="Find out how best to run a model on N GPUs, whether it starts, computes the same, and is fast.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (plan.plan, check.check, verify.verify):  # each passes the flags that it does not know to vLLM
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
-app.command()(drift.drift)
+for own in (bench.bench, drift.drift):
+    app.command()(own)
 
 
 def _print_versions(asked: bool) -> None:

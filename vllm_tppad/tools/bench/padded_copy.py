@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from harness import padding
-from harness.sizes import Config
 from vllm_tppad.tools import models
+from vllm_tppad.tools.bench import padding
+from vllm_tppad.tools.bench.configs import Config
 
 # The names of the tensors that grow, what they grow with, and along which dimension.
 _AXES = (

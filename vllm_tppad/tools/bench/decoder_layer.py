@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import benchmark
 
-from harness.shapes import Shape
-from harness.sizes import Config
+from vllm_tppad.tools.bench.configs import Config
+from vllm_tppad.tools.bench.shapes import Shape
 
 # Requests, new tokens of each, and the tokens that those attend to.
 STEPS = {"prefill 2048": (1, 2048, 2048), "decode 1 x 2048": (1, 1, 2048), "decode 64 x 2048": (64, 1, 2048)}
@@ -18,7 +18,7 @@ class Timer:
     def __init__(self, config: Config, device: str, shrink: int) -> None:
         self.on_gpu = device == "cuda"
         if self.on_gpu and not torch.cuda.is_available():
-            raise SystemExit("torch finds no GPU. Try --computed, or --device cpu at a reduced size.")
+            raise SystemExit("torch finds no GPU. Try --device cpu at a reduced size.")
         self.device_name = torch.cuda.get_device_name() if self.on_gpu else "the CPU"
         self.hidden, self.head, self.shrink = config["hidden_size"] // shrink, config["head_dim"], shrink
         self.placement = {"device": device, "dtype": torch.bfloat16 if self.on_gpu else torch.float32}

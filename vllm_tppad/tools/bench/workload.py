@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +25,39 @@ class Requests:
     def length(self) -> int:
         return self.prompt + self.output
 
+    @property
+    def outputs(self) -> list[int]:
+        """The length of each."""
+        lengths = random.Random(0)
+        return [lengths.randint(self.output // 2, self.output) for _ in range(self.count)]
+
 
 @dataclass(frozen=True)
 class Workload:
     short: Requests  # few enough to run at once; one alone gives the latencies
     long: Requests  # `count` is how many may run at once
+    fills: int = 2
+
+    @property
+    def alone(self) -> Requests:
+        return Requests(1, self.short.prompt, self.short.output)
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """For the engine."""
+        return {"max_model_len": self.long.length, "max_num_seqs": self.long.count}
 
     def overflow(self, kv_tokens: int) -> Requests:
-        """Long requests that would fill a cache of this size twice."""
-        return Requests(2 * kv_tokens // self.long.length, self.long.prompt, self.long.output)
+        """Long requests that would fill a cache of this size `fills` times."""
+        return Requests(self.fills * kv_tokens // self.long.length, self.long.prompt, self.long.output)
 
     def within(self, context: int) -> "Workload":
         """For a model with a shorter context, shorter requests."""
         parts = -(-self.long.length // context)
-        short, long = (Requests(r.count, r.prompt // parts, r.output // parts) for r in vars(self).values())
-        return Workload(short, long)
+        short, long = (
+            Requests(r.count, r.prompt // parts, r.output // parts) for r in (self.short, self.long)
+        )
+        return replace(self, short=short, long=long)
 
 
 ON_GPUS = Workload(short=Requests(32, 512, 256), long=Requests(1024, 3072, 1024))
@@ -55,16 +73,16 @@ class Measured:
 
 def measure(model: Path, options: dict[str, Any], workload: Workload, overflow: Requests | None) -> Measured:
     """In a launcher's process. Without `overflow`, this engine's own cache sizes the long workload."""
-    limits = {"max_model_len": workload.long.length, "max_num_seqs": workload.long.count}
     started = time.perf_counter()
-    llm = engine.start(model, **limits, **options, enable_prefix_caching=False, disable_log_stats=False)
+    llm = engine.start(
+        model, **workload.limits, **options, enable_prefix_caching=False, disable_log_stats=False
+    )
     figures = {"start_s": time.perf_counter() - started, "load_s": max(llm.apply_model(_load_seconds))}
     check = engine.generate(llm)
     overflow = overflow or workload.overflow(check.kv_tokens)
-    alone = Requests(1, workload.short.prompt, workload.short.output)
     replicas = options.get("data_parallel_size", 1)  # they run in step, on requests of the same lengths
     _run(llm, workload.short)  # warm up
-    (stats,) = (output.metrics for output in _run(llm, alone)[1])
+    (stats,) = (output.metrics for output in _run(llm, workload.alone)[1])
     decoding = stats.last_token_ts - stats.first_token_ts
     figures |= {
         "time_to_first_token_ms": 1000 * stats.first_token_latency,
@@ -80,18 +98,19 @@ def _run(llm: Any, requests: Requests) -> tuple[float, list[Any]]:
     from vllm.benchmarks.datasets import SampleRequest
     from vllm.benchmarks.throughput import _run_vllm_requests
 
-    lengths, tokens = random.Random(0), random.Random(os.environ["RANK"])
+    tokens = random.Random(os.environ["RANK"])
     vocabulary = range(min(10_000, llm.model_config.get_vocab_size()))  # as `vllm bench latency` draws
     samples = [
         SampleRequest(
-            prompt={"prompt_token_ids": tokens.choices(vocabulary, k=requests.prompt)},
+            prompt={"prompt_token_ids": tokens.choices(vocabulary, k=requests.prompt)},  # type: ignore[arg-type]
             prompt_len=requests.prompt,
-            expected_output_len=lengths.randint(requests.output // 2, requests.output),
+            expected_output_len=output,
         )
-        for _ in range(requests.count)
+        for output in requests.outputs
     ]
     off = dict.fromkeys(("do_profile", "prequeue_requests", "enable_lora"), False)
     seconds, outputs = _run_vllm_requests(_Greedy(llm), samples, n=1, disable_detokenize=True, **off)
+    assert outputs is not None
     return sum(len(output.outputs[0].token_ids) for output in outputs) / seconds, outputs
 
 
@@ -111,5 +130,5 @@ def _load_seconds(model: Any) -> float:
     """What vLLM logs as "Loading weights took"."""
     from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 
-    loader = get_bound_model_loader(model)
+    loader: Any = get_bound_model_loader(model)
     return loader.counter_after_loading_weights - loader.counter_before_loading_weights

@@ -8,10 +8,10 @@ _LOCAL = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")  # the launcher pins these to th
 
 @dataclass(frozen=True)
 class Cluster:
-    nodes: int
-    node_rank: int
-    address: str
-    port: int
+    nodes: int = 1
+    node_rank: int = 0
+    address: str | None = None
+    port: int = 29500
 
     def environment(self, devices: int, turn: int) -> dict[str, str]:
         """For the launcher. Each engine meets on a port of its own, since a node may be ahead of another."""
@@ -24,6 +24,8 @@ class Cluster:
 
     def join(self, devices: int) -> None:
         """In a launcher's process, which has its rank on this machine."""
+        if self.nodes == 1:
+            return
         os.environ["RANK"] = str(self.node_rank * devices // self.nodes + int(os.environ["LOCAL_RANK"]))
         for name in _LOCAL:
             if not os.environ[name]:

@@ -1,10 +1,13 @@
 """What stock vLLM can do with N devices."""
 
+from collections.abc import Sequence
+
 from vllm_tppad.envs import SWITCH
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import ModelSizes
 
 ON, OFF = {SWITCH: "1"}, {SWITCH: "0"}  # the plugin, in an engine's environment
+PARTITION = "VLLM_PP_LAYER_PARTITION"
 
 
 def tp_sizes(model: ModelSizes, devices: int) -> list[int]:
@@ -15,3 +18,11 @@ def tp_sizes(model: ModelSizes, devices: int) -> list[int]:
 def pipelines(model: ModelSizes, devices: int) -> list[tuple[int, int]]:
     """Each TP and PP that use all the devices in several stages, largest TP first."""
     return [(tp, devices // tp) for tp in tp_sizes(model, devices - 1) if devices % tp == 0]
+
+
+def stage_layers(layers: int, shares: Sequence[float]) -> list[int]:
+    """An uneven pipeline. Each stage has a layer, and the next goes where it adds least to a share's load."""
+    stages = [1] * len(shares)
+    for _ in range(layers - len(stages)):
+        stages[min(range(len(stages)), key=lambda stage: (stages[stage] + 1) / shares[stage])] += 1
+    return stages

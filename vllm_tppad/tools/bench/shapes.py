@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from harness import padding, stock
-from harness.sizes import Config
 from vllm_tppad.layout import model
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.quantization import Quantization
+from vllm_tppad.tools.bench import padding, stock
+from vllm_tppad.tools.bench.configs import Config
 
 
 @dataclass(frozen=True)

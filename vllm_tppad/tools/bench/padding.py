@@ -2,9 +2,9 @@
 
 import math
 
-from harness.sizes import Config
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.model import VOCABULARY_MULTIPLE
+from vllm_tppad.tools.bench.configs import Config
 
 _HEADS = {
     "num_attention_heads": "num_key_value_heads",

@@ -1,0 +1,145 @@
+"""Time the all-reduce that a started engine uses, by message size, with and without the multicast kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from vllm_tppad import envs
+from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
+from vllm_tppad.nogpu import engine
+from vllm_tppad.patching import override_attrs
+from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench import configs, isolated, stock
+from vllm_tppad.tools.bench.place import Place
+from vllm_tppad.tools.errors import one_line
+from vllm_tppad.tools.timing import collectives
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VLLM, MULTICAST = "vllm", "multicast"
+HIDDEN = 2048  # a message is some tokens of this width, as FlashInfer's all-reduce demands
+TOKEN_BYTES = 2 * HIDDEN
+SIZES_ON_GPUS = [TOKEN_BYTES << shift for shift in range(16)]  # up to 128 MiB
+SIZES_ON_CPUS = SIZES_ON_GPUS[:9:2]
+MOST_ON_CPUS = 8  # ranks
+_CALLS_IN_A_GRAPH, _CALLS_ON_CPUS, _SAMPLES = 100, 3, 5
+
+
+@dataclass(frozen=True)
+class Timed:
+    """On one rank."""
+
+    seconds: list[float]  # of one call, for each size
+    correct: bool
+    at_start: str | None  # what the multicast kernel's start-up test concluded
+
+
+def compare(
+    place: Place, ranks: int, timeout: int, verbose: bool, step: machine.Step
+) -> list[dict[str, Any]]:
+    """A row for vLLM's choice and, at the sizes that it is for, one for the multicast kernel."""
+    sizes = SIZES_ON_GPUS if place.on_gpus else SIZES_ON_CPUS
+    contestants = {VLLM: stock.OFF}
+    if ranks in MULTICAST_ALL_REDUCE:
+        contestants[MULTICAST] = stock.ON | {envs.ALL_REDUCE: "1"}
+    config = configs.decoder("qwen3", "Qwen3", 1, HIDDEN, (ranks, ranks, 128), 128 * ranks, 128 * ranks)
+    rows = []
+    with configs.saved(config) as folder, machine.launch(place.platform, verbose) as launcher:
+        for name, env in contestants.items():
+            row: dict[str, Any] = {"all_reduce": name, "variables": env, "bytes": sizes, "us": None}
+            rows.append(row | {"predicted_us": _predicted(place, ranks, sizes, name)})
+            if name == MULTICAST and not place.on_gpus:
+                continue
+            step(f"Timing the all-reduce: {name}")
+            try:
+                with isolated.time_limit(timeout):
+                    timed = isolated.run(launcher, partial(measure, folder, sizes, place.on_gpus), env, ranks)
+            except Exception as error:
+                if name == VLLM:
+                    raise
+                rows[-1]["error"] = one_line(error)
+            else:
+                rows[-1] |= _of_all_ranks(timed)
+    return rows
+
+
+def _of_all_ranks(timed: list[Timed]) -> dict[str, Any]:
+    at_start = timed[0].at_start
+    return {
+        "us": [1e6 * max(each) for each in zip(*(rank.seconds for rank in timed), strict=True)],
+        "correct": all(rank.correct for rank in timed) and "wrong sums" not in (at_start or ""),
+        "at_start": at_start,
+    }
+
+
+def _predicted(place: Place, ranks: int, sizes: list[int], name: str) -> list[float] | None:
+    if not place.gpu:
+        return None
+    multicast = name == MULTICAST or ranks in (6, 8)
+    return [1e6 * collectives.all_reduce(place.gpu, ranks, size, multicast) for size in sizes]
+
+
+def measure(folder: Path, sizes: list[int], on_gpus: bool) -> Timed:
+    """In each rank of a launcher's world. An engine of one layer sets the group up as serving does."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import get_tp_group
+
+    from vllm_tppad.patches.kernels import all_reduce as patch
+
+    turn_on, outcomes = patch._turn_on, []
+
+    def note_outcome(*args: Any) -> str:
+        outcomes.append(turn_on(*args))
+        return outcomes[-1]
+
+    with override_attrs(patch, {"_turn_on": note_outcome}):
+        llm = engine.start(folder, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True)
+    group, seconds, correct = get_tp_group(), [], True
+    terms = [rank % 4 + 1 for rank in range(group.world_size)]  # their sums are exact in bfloat16
+    with torch.inference_mode(), set_current_vllm_config(llm.llm_engine.vllm_config):
+        for size in sizes:
+            message = torch.empty(size // TOKEN_BYTES, HIDDEN, dtype=torch.bfloat16, device=group.device)
+            total = group.all_reduce(message.fill_(terms[group.rank_in_group]))  # NCCL also connects here
+            correct &= bool((total == sum(terms)).all())
+            seconds.append(_seconds(partial(group.all_reduce, message.zero_()), group.device, on_gpus))
+    return Timed(seconds, correct, outcomes[0] if outcomes else None)
+
+
+def _seconds(call: Callable[[], Tensor], device: Any, on_gpus: bool) -> float:
+    """The ranks leave each round together, so only the first has to wait for one that came late."""
+    count = _CALLS_IN_A_GRAPH if on_gpus else _CALLS_ON_CPUS
+
+    def calls() -> None:
+        for _ in range(count):
+            call()
+
+    one_round, times = _in_a_graph(calls, device) if on_gpus else calls, []
+    for _ in range(1 + _SAMPLES):
+        started = perf_counter()
+        one_round()
+        times.append(perf_counter() - started)
+    return median(times[1:]) / count
+
+
+def _in_a_graph(function: Callable[[], None], device: Any) -> Callable[[], None]:
+    """Captured as vLLM captures a step, which spares its own all-reduce a copy."""
+    import torch
+    from vllm.distributed.parallel_state import graph_capture
+
+    graph = torch.cuda.CUDAGraph()
+    with graph_capture(device) as context, torch.cuda.graph(graph, stream=context.stream):
+        function()
+
+    def replay() -> None:
+        graph.replay()
+        torch.accelerator.synchronize()
+
+    return replay

@@ -1,0 +1,63 @@
+"""What the model of time gives for a contestant's workload, from a dry build of it."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from vllm_tppad import envs
+from vllm_tppad.gpus import Gpu
+from vllm_tppad.nogpu.launcher import Launcher
+from vllm_tppad.tools.bench import isolated
+from vllm_tppad.tools.bench.entries import Entry
+from vllm_tppad.tools.bench.workload import Requests, Workload
+from vllm_tppad.tools.plan.survey import Built
+from vllm_tppad.tools.timing import serving
+from vllm_tppad.tools.timing.steps import Steps
+
+
+def steps_of(dry: Launcher, gpu: Gpu, entry: Entry, folder: Path, options: dict[str, Any]) -> Steps:
+    """Built as `plan` builds it, with these options of the engine."""
+    flags, split = [str(folder), *_flags(options | entry.extra)], entry.split
+
+    def build() -> Built:
+        from vllm_tppad.tools.plan import measure
+
+        return measure.builds(flags, gpu, [split])[0]
+
+    (built,) = isolated.run(dry, build, entry.env)
+    return Steps(built.work, split, gpu, fast_all_reduce=envs.ALL_REDUCE in entry.env)
+
+
+def figures(steps: Steps, workload: Workload, long: Requests, kv_tokens: int) -> dict[str, float]:
+    """Under the keys of the measurements. `kv_tokens` is the cache that one replica really had."""
+    alone = workload.alone
+    decoding = serving.decode(steps, 1, alone.prompt + alone.outputs[0] // 2)
+    return {
+        "time_to_first_token_ms": 1000 * serving.first_token(steps, alone.prompt),
+        "time_per_token_ms": 1000 * decoding,
+        "short_output_tokens_per_s": _throughput(steps, workload.short, workload.long.count, kv_tokens),
+        "output_tokens_per_s": _throughput(steps, long, workload.long.count, kv_tokens),
+    }
+
+
+def mean_batch(requests: Requests, most: int, kv_tokens: int) -> int:
+    """Over all steps. The batch is full while requests wait, and then shrinks until the longest has ended."""
+    outputs = requests.outputs
+    full = max(1, min(requests.count, most, int(kv_tokens / (requests.prompt + fmean(outputs) / 2))))
+    return max(1, round(sum(outputs) / (sum(outputs[:-full]) / full + max(outputs[-full:]))))
+
+
+def _throughput(steps: Steps, requests: Requests, most: int, kv_tokens: int) -> float:
+    batch = mean_batch(requests, most, kv_tokens) * steps.split.dp
+    return serving.tokens_per_second(steps, batch, requests.prompt, round(fmean(requests.outputs)))
+
+
+def _flags(options: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        if value:
+            flags.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                flags.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return flags
