@@ -98,7 +98,7 @@ def _meaning(place: Place) -> str:
 
 def _speed(rows: list[Row], key: str) -> Table:
     figures = (Column(title, justify="right") for title in ("Measured", "Ratio", "Predicted", "Ratio"))
-    table = Table(Column(SPEEDS[key], min_width=18), "", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    table = Table(Column(SPEEDS[key], min_width=27), "", *figures, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     table.show_edge, table.caption = False, " "
     first, longest = rows[0], max(row[key] for row in rows)
     for row in rows:
