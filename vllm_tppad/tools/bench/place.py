@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from vllm_tppad import nogpu
+from vllm_tppad import gpus, nogpu
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure
-from vllm_tppad.tools.verify.run import choose_venue
 
 
 @dataclass(frozen=True)
@@ -18,16 +17,21 @@ class Place:
 
     @classmethod
     def choose(cls, ranks: int, cpu: bool, simulate: str | None, gpu_name: str | None) -> "Place":
-        venue = choose_venue(cpu, simulate, ranks)
-        if venue.platform is None:
-            device, _ = machine.local_gpus()[0]
+        if cpu and simulate is not None:
+            raise Failure("--cpu and --simulate are two ways to run without GPUs. Choose one.")
+        found = machine.local_gpus()
+        if simulate is not None:
+            name = gpus.find(simulate).name
+            platform, device = nogpu.SIMULATED + name, f"simulated {name} GPUs"
+        elif cpu or len(found) < ranks:
+            platform, device = nogpu.CPU, "CPU ranks"
         else:
-            device = "CPU ranks" if venue.platform == nogpu.CPU else venue.description
+            platform, device = None, found[0][0]
         try:
             gpu = machine.choose_gpu(gpu_name or simulate, None)
         except Failure:  # only for this machine's GPU; a name that the user gave is refused
             gpu = None
-        return cls(venue.platform, venue.description, device, gpu)
+        return cls(platform, f"{device} (GPUs here: {len(found)})", device, gpu)
 
     @property
     def on_gpus(self) -> bool:
