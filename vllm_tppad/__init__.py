@@ -11,7 +11,7 @@ def register() -> None:
     from vllm.envs import environment_variables
 
     # Otherwise vLLM reports them as unknown.
-    for name in (envs.SWITCH, envs.PLATFORM, envs.ALLOW_UNTESTED, envs.ALL_REDUCE):
+    for name in (envs.SWITCH, envs.PLATFORM, envs.ALLOW_UNTESTED, envs.ALL_REDUCE, envs.SHARES):
         environment_variables.setdefault(name, functools.partial(os.getenv, name))
     if envs.enabled():
         from vllm_tppad import plugin

@@ -6,6 +6,7 @@ SWITCH = "VLLM_TPPAD"
 PLATFORM = "VLLM_TPPAD_PLATFORM"
 ALLOW_UNTESTED = "VLLM_TPPAD_ALLOW_UNTESTED_VLLM"
 ALL_REDUCE = "VLLM_TPPAD_ALL_REDUCE"
+SHARES = "VLLM_TPPAD_SHARES"
 
 
 def enabled() -> bool:
@@ -20,8 +21,17 @@ def fast_all_reduce() -> bool:
     return _is_on(ALL_REDUCE, default=False)
 
 
+def shares() -> str:
+    """Empty if the variable is not set."""
+    return _text(SHARES)
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip().strip("'\"").strip().lower()  # quotes survive in an env file
+
+
 def _is_on(name: str, default: bool) -> bool:
-    value = os.environ.get(name, "").strip().strip("'\"").lower()  # quotes survive in an env file
+    value = _text(name)
     if not value:
         return default
     if value in ("1", "true", "yes", "on"):

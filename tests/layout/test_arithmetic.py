@@ -16,6 +16,7 @@ from vllm_tppad.layout.kernels import nearest_tuned_width
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import Axis, ModelSizes
 from vllm_tppad.layout.quantization import PLAIN, PLAIN_EXPERTS, Format, Quantization
+from vllm_tppad.layout.shares import in_lowest_terms
 from vllm_tppad.layout.spans import Span
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -42,13 +43,21 @@ widths = st.integers(1, 1000).map(lambda n: 32 * n) | st.integers(1, 5000)
 columns = st.builds(Columns, widths, formats, st.booleans())
 
 
+@st.composite
+def on_ranks(draw, splits):
+    """A split and a count of ranks, with equal or unequal shares."""
+    shares = draw(st.just(()) | st.lists(st.integers(1, 12), min_size=2, max_size=9).map(in_lowest_terms))
+    return replace(draw(splits), shares=shares), len(shares) or draw(ranks)
+
+
 def owned(span):
     return range(span.start, span.start + span.real_size)
 
 
 @quick
-@given(heads, ranks, turns)
-def test_each_query_head_has_one_owner_which_holds_its_kv_head(heads, ranks, rotation_index):
+@given(on_ranks(heads), turns)
+def test_each_query_head_has_one_owner_which_holds_its_kv_head(split, rotation_index):
+    heads, ranks = split
     spans, group = heads.spans(ranks, rotation_index), heads.query // heads.kv
     assert sorted(head for query, _ in spans for head in owned(query)) == list(range(heads.query))
     for query, kv in spans:
@@ -62,8 +71,9 @@ def test_each_query_head_has_one_owner_which_holds_its_kv_head(heads, ranks, rot
 
 
 @quick
-@given(heads, ranks, turns)
-def test_heads_that_share_a_block_stay_together(heads, ranks, rotation_index):
+@given(on_ranks(heads), turns)
+def test_heads_that_share_a_block_stay_together(split, rotation_index):
+    heads, ranks = split
     for query, kv in heads.spans(ranks, rotation_index):
         assert query.start % heads.query_unit == query.padded_size % heads.query_unit == 0
         assert kv.start % heads.kv_unit == kv.padded_size % heads.kv_unit == 0
@@ -95,16 +105,19 @@ def test_sitting_out_is_shared_equally_and_widens_no_layer(kv, group, ranks):
 @quick
 @given(st.integers(1, 16), st.integers(1, 8), ranks, turns)
 def test_an_even_split_of_heads_is_stocks(kv, group, ranks, rotation_index):
+    """Stock vLLM builds such a layer, so it does not matter which rank has which piece."""
     heads = Heads(math.lcm(kv, ranks) * group, kv)
     assume(heads.even(ranks))
-    for rank, (query, keys) in enumerate(heads.spans(ranks, rotation_index)):
+    pieces = sorted(heads.spans(ranks, rotation_index), key=lambda piece: piece.query.start)
+    for rank, (query, keys) in enumerate(pieces):
         assert (query.start, query.real_size) == (rank * heads.query // ranks, heads.query // ranks)
         assert (keys.start, keys.real_size) == (rank * kv // ranks, max(1, kv // ranks))
 
 
 @quick
-@given(columns, ranks, turns)
-def test_each_column_has_one_owner(columns, ranks, rotation_index):
+@given(on_ranks(columns), turns)
+def test_each_column_has_one_owner(split, rotation_index):
+    columns, ranks = split
     spans = sorted(
         (span for span in columns.spans(ranks, rotation_index) if span.real_size), key=lambda span: span.start
     )
@@ -113,8 +126,9 @@ def test_each_column_has_one_owner(columns, ranks, rotation_index):
 
 
 @quick
-@given(columns, ranks, turns)
-def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(columns, ranks, rotation_index):
+@given(on_ranks(columns), turns)
+def test_a_span_starts_on_the_block_that_vllm_takes_for_its_width(split, rotation_index):
+    columns, ranks = split
     for span in columns.spans(ranks, rotation_index):
         block = math.gcd(columns.format.block, span.padded_size)
         assert block == columns.format.block or (

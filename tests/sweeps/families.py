@@ -3,6 +3,7 @@
     python -m tests.sweeps.families [PATTERN]
 
 Routed experts get a step of 300 tokens, since some of vLLM's paths begin above 256.
+With VLLM_TPPAD_SHARES set, each model is split by those shares, and expert parallelism is left out.
 """
 
 import functools
@@ -18,6 +19,7 @@ from tests.checkpoints.unlisted import UNLISTED, saved
 from tests.sim import large_models, reference
 from tests.sim.large_models import DSPARK, MTP, small
 from tests.sim.lockstep import Lockstep
+from vllm_tppad import envs
 from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
 
@@ -40,6 +42,14 @@ REAL = {
 }
 
 
+def rank_count(tp):
+    return len(envs.shares().split(",")) if envs.shares() else tp
+
+
+def takes_shares(options):
+    return not options.get("enable_expert_parallel")
+
+
 def in_format(format):
     model = tiny("gpt_oss", num_hidden_layers=2) if format == "mxfp4" else tiny("qwen2_moe", **WIDE_HEADS)
     return quantized(model, format)
@@ -49,13 +59,14 @@ def difference(launcher, model, tp=3, **options):
     """The largest difference from one rank, and what it may be."""
     options = {"max_tokens": 3, **options}
     whole = engine.run(launcher, model, 1, env={"VLLM_TPPAD": "0"}, **engine.unsplit(options))
-    return engine.difference(whole, engine.run(launcher, model, tp, **options)), TOLERANCE
+    return engine.difference(whole, engine.run(launcher, model, rank_count(tp), **options)), TOLERANCE
 
 
 def in_lockstep(launcher, model, splits, allowed=TOLERANCE, **options):
     """The largest over several splits, each a rank count and its options."""
     one = Lockstep(launcher, model, **options)
-    return max(one.difference(tp, **own) for tp, own in splits), allowed
+    splits = [(tp, own) for tp, own in splits if not envs.shares() or takes_shares(own)] or [(0, {})]
+    return max(one.difference(rank_count(tp), **own) for tp, own in splits), allowed
 
 
 def from_transformers(launcher, model, allowed=TOLERANCE, **options):
@@ -75,7 +86,7 @@ def difference_beside_stock(launcher, model, tp=3, **options):
 
     one, two, four = (scores(even, "0") for even in (1, 2, 4))
     stock = max(fmean(engine.gaps(*pair)) for pair in ((one, two), (one, four), (two, four)))
-    return fmean(engine.gaps(one, scores(tp, "1"))), stock
+    return fmean(engine.gaps(one, scores(rank_count(tp), "1"))), stock
 
 
 def pooled(launcher, model, tp):
@@ -88,7 +99,11 @@ def pooled(launcher, model, tp):
             return [each.outputs.score for each in llm.score("Where is Paris?", texts, use_tqdm=False)]
         return [x for each in llm.embed(texts, use_tqdm=False) for x in each.outputs.embedding]
 
-    return max(engine.gaps(launcher.run(numbers, 1, 1), launcher.run(numbers, 1, tp))), TOLERANCE
+    return max(
+        engine.gaps(
+            launcher.run(numbers, 1, 1, env={"VLLM_TPPAD": "0"}), launcher.run(numbers, 1, rank_count(tp))
+        )
+    ), TOLERANCE
 
 
 def red_square():
@@ -201,7 +216,7 @@ def main(pattern=""):
         quiet = stack.enter_context(open(os.devnull, "w"))
         launcher = functools.cache(lambda platform: stack.enter_context(Launcher(platform, quiet)))
         for name, platform, comparison, make, options in cases():
-            if re.search(pattern, name):
+            if re.search(pattern, name) and (not envs.shares() or takes_shares(options)):
                 signal.alarm(TIMEOUT)
                 found, allowed = comparison(launcher(platform), make() if callable(make) else make, **options)
                 failed += not found <= allowed

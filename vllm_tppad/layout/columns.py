@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 
 from vllm_tppad.layout.quantization import PLAIN, SMALLEST_REFINED_BLOCK, Format
-from vllm_tppad.layout.spans import Span, partition, rotation
+from vllm_tppad.layout.shares import Shares
+from vllm_tppad.layout.spans import Span, partition
 
 TOLERANCE = 1.03  # what a coarser unit may cost over an even split
 SLACK = 1.15  # and what it may cost an expert, before we give up the kernel's best shapes
@@ -19,6 +20,7 @@ class Columns:
     total: int
     format: Format = PLAIN
     refinable: bool = False
+    shares: Shares = ()
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -26,6 +28,8 @@ class Columns:
 
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these columns correctly."""
+        if self.shares:
+            return False
         each, extra = divmod(self.total, ranks)
         if self.format.at_load_time or (self.format.stock_pads and self.total % self.format.block == 0):
             return not extra
@@ -38,29 +42,32 @@ class Columns:
             return units[0]
         while units[-1] % (2 * step) == 0:
             units.append(units[-1] // 2)
-        widest = [partition(self.total, unit, ranks)[0].padded_size for unit in units]
-        slack = SLACK if self.total % (ranks * step) else 1
-        allowed = max(widest[-1], slack * self.total / ranks)
-        return next(unit for unit, width in zip(units, widest, strict=True) if width <= allowed)
+        loads = [self._load(unit, ranks) for unit in units]
+        allowed = max(loads[-1], 1 if loads[-1] == 1 else SLACK)
+        return next(unit for unit, load in zip(units, loads, strict=True) if load <= allowed)
 
     def _usual_unit(self, ranks: int) -> int:
         """Quantized: the kernel's tile, unless it costs memory. Plain: the largest that costs no time."""
         if self.format.tile is None:
             units = [math.gcd(unit, self.total) for unit in _PLAIN_UNITS if unit >= self.format.least]
-            for unit in units:
-                widest = partition(self.total, unit, ranks)[0]
-                if widest.padded_size * ranks <= TOLERANCE * self.total:
-                    return unit
-            return units[-1]
+            return next((unit for unit in units if self._load(unit, ranks) <= TOLERANCE), units[-1])
         unit, finest = self.format.tile, math.lcm(self._smallest_block, self.format.least, 16)
-        while unit % (2 * finest) == 0 and _padded_total(self.total, unit, ranks) > TOLERANCE * self.total:
+        while unit % (2 * finest) == 0 and self._padded_total(unit, ranks) > TOLERANCE * self.total:
             unit //= 2
         return unit
 
+    def _load(self, unit: int, ranks: int) -> float:
+        """The most that a rank holds in a layer, over its share of the layer."""
+        shares, units = self.shares or (1,) * ranks, math.ceil(self.total / unit)
+        whole = sum(shares)
+        return max(math.ceil(units * share / whole) * unit * whole / (share * self.total) for share in shares)
+
+    def _padded_total(self, unit: int, ranks: int) -> int:
+        return sum(span.padded_size for span in partition(self.total, unit, ranks, self.shares))
+
     def spans(self, ranks: int, rotation_index: int) -> list[Span]:
         """Each rank's span in one of the layers that have these columns."""
-        pieces = _pieces(self, ranks)
-        return [pieces[i] for i in rotation([piece.padded_size for piece in pieces], rotation_index)]
+        return partition(self.total, _unit(self, ranks), ranks, self.shares, rotation_index)
 
     def slower_kernel(self, ranks: int) -> str | None:
         """The kernel that the layer falls back to because its pieces are smaller than a block."""
@@ -73,10 +80,4 @@ class Columns:
         return math.lcm(self.format.block, self.format.multiple)
 
 
-@functools.cache
-def _pieces(columns: Columns, ranks: int) -> list[Span]:
-    return partition(columns.total, columns.unit(ranks), ranks)
-
-
-def _padded_total(total: int, unit: int, ranks: int) -> int:
-    return sum(span.padded_size for span in partition(total, unit, ranks))
+_unit = functools.cache(Columns.unit)

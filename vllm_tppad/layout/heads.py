@@ -2,10 +2,13 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from vllm_tppad.layout.spans import Span, partition, rotation
+from vllm_tppad.layout import dealing
+from vllm_tppad.layout.shares import Shares
+from vllm_tppad.layout.spans import Span, consecutive, partition
 
 
 class HeadSpans(NamedTuple):
@@ -46,6 +49,7 @@ class Heads:
     at_load_time: bool = False  # each rank quantizes its own heads, so stock vLLM may cut a block
     latent: bool = False  # MLA: the cache has no heads
     dcp: int = 1
+    shares: Shares = ()
 
     @property
     def total(self) -> int:
@@ -57,6 +61,8 @@ class Heads:
 
     def even(self, ranks: int) -> bool:
         """Whether stock vLLM splits these heads correctly."""
+        if self.shares:
+            return False
         if self.at_load_time:
             return replace(self, query_unit=1, kv_unit=1, at_load_time=False).even(ranks)
         if self.dcp > 1 and not self.latent and ranks % (self.kv * self.dcp):
@@ -66,11 +72,9 @@ class Heads:
         return ranks == 1 or (groups_fit and self.query % (ranks * self.query_unit) == 0)
 
     def spans(self, ranks: int, rotation_index: int) -> list[HeadSpans]:
-        """Each rank's heads in one of the layers that have them. At index 0, rank 0 is the widest."""
-        pieces = _pieces(self, ranks // self.dcp)
-        widths = [query.padded_size if query.real_size else 0 for query, _ in pieces]
-        rotated = [pieces[index] for index in rotation(widths, rotation_index)]
-        return [part for piece in rotated for part in self._within_dcp_group(piece)]
+        """Each rank's heads in one of the layers that have them."""
+        pieces = _pieces(self, ranks // self.dcp, rotation_index)
+        return [part for piece in pieces for part in self._within_dcp_group(piece)]
 
     def _within_dcp_group(self, piece: HeadSpans) -> list[HeadSpans]:
         """Collectives need equally wide ranks. With the zeros last, the gathered queries are in order."""
@@ -88,7 +92,7 @@ class Heads:
         """`gathered` depends only on a rank's shapes, since layers of one shape share their metadata."""
         group = self.query // self.kv
         if self.latent or own.kv.padded_size == 1:
-            widest = _pieces(self, ranks // self.dcp)[0].query.padded_size
+            widest = max(piece.query.padded_size for piece in _pieces(self, ranks // self.dcp, 0))
             gathered = min(widest, own.query.padded_size * self.dcp)
         else:
             gathered = own.kv.padded_size * group
@@ -97,26 +101,76 @@ class Heads:
 
     def repeated(self, ranks: int) -> bool:
         """Whether several ranks hold the same group."""
-        return sum(spans.kv.real_size for spans in self.spans(ranks, 0)) > self.kv
+        return self.dcp > 1 or self.copies(ranks) > self.kv
+
+    @property
+    def group_unit(self) -> int:
+        """The groups that stay together on one rank."""
+        return math.lcm(self.kv_unit, self.query_unit // math.gcd(self.query_unit, self.query // self.kv))
+
+    @property
+    def splits_groups(self) -> bool:
+        """Whether a rank may hold only some of a group's query heads."""
+        return self.repeatable and self.group_unit == 1
+
+    def copies(self, ranks: int) -> int:
+        """How many groups the ranks hold between them."""
+        if self.kv >= ranks or not self.splits_groups:
+            return self.kv
+        return min(ranks - ranks % self.kv if self.cached else ranks, self.query // self.query_unit)
+
+
+def _pieces(heads: Heads, ranks: int, rotation_index: int) -> list[HeadSpans]:
+    """A zero query head always has a zero KV head, so its output is zero whatever the format of o_proj."""
+    if heads.copies(ranks) > heads.kv:
+        return _repeated_by_layer(heads, ranks)[rotation_index]
+    group = heads.query // heads.kv
+    return [
+        HeadSpans(kv.scaled(group), kv) if kv.real_size or not heads.splits_groups else _idle(heads)
+        for kv in partition(heads.kv, heads.group_unit, ranks, heads.shares, rotation_index)
+    ]
+
+
+def _idle(heads: Heads) -> HeadSpans:
+    return HeadSpans(Span(heads.query, 0, 0, heads.query_unit), Span(heads.kv, 0, 0, 1))
 
 
 @functools.cache
-def _pieces(heads: Heads, ranks: int) -> list[HeadSpans]:
-    """A zero query head always has a zero KV head, so its output is zero whatever the format of o_proj."""
-    group = heads.query // heads.kv
-    unit = math.lcm(heads.kv_unit, heads.query_unit // math.gcd(heads.query_unit, group))
-    if heads.kv >= ranks or unit > 1 or not heads.repeatable:
-        return [HeadSpans(kv.scaled(group), kv) for kv in partition(heads.kv, unit, ranks)]
-    if heads.cached:
-        copies_by_group = [ranks // heads.kv] * heads.kv
-    else:
-        copies_by_group = [span.real_size for span in partition(ranks, 1, heads.kv)]
-    pieces = []
-    for kv_head, copies in enumerate(copies_by_group):
-        for part in partition(group, heads.query_unit, copies):
-            if part.real_size:
-                query = replace(part, total=heads.query, start=kv_head * group + part.start)
-                pieces.append(HeadSpans(query, Span(heads.kv, kv_head, 1, 1)))
-    pieces.sort(key=lambda piece: piece.query.padded_size, reverse=True)
-    idle = HeadSpans(Span(heads.query, 0, 0, heads.query_unit), Span(heads.kv, 0, 0, 1))
-    return pieces + [idle] * (ranks - len(pieces))
+def _repeated_by_layer(heads: Heads, ranks: int) -> dealing.ByLayer[list[HeadSpans]]:
+    return dealing.ByLayer(_repeated(heads, heads.shares or (1,) * ranks))
+
+
+def _repeated(heads: Heads, shares: Shares) -> Iterator[list[HeadSpans]]:
+    """Layer by layer: deal each group's query heads among the ranks that hold the group."""
+    group, unit = heads.query // heads.kv, heads.query_unit
+    held = [0] * len(shares)
+    for holders_by_group in _holders(heads.kv, heads.copies(len(shares)), shares):
+        pieces = [_idle(heads)] * len(shares)
+        for kv_head, holders in enumerate(holders_by_group):
+            counts = dealing.deal(group // unit, [shares[r] for r in holders], [held[r] for r in holders])
+            for rank, part in zip(holders, consecutive(group, unit, counts), strict=True):
+                held[rank] += part.real_size // unit
+                if part.real_size:
+                    query = replace(part, total=heads.query, start=kv_head * group + part.start)
+                    pieces[rank] = HeadSpans(query, Span(heads.kv, kv_head, 1, 1))
+        yield pieces
+
+
+def _holders(groups: int, copies: int, shares: Shares) -> Iterator[list[list[int]]]:
+    """Layer by layer: the ranks that hold each group, one copy a rank.
+
+    The count of query heads plays no part, so a draft that reads its target's cache finds the same groups.
+    """
+    ranks, in_full_rows = range(len(shares)), copies - copies % groups
+    held, work = [0] * len(shares), [0.0] * len(shares)  # in copies, and in groups' worth of query heads
+    while True:
+        chosen = dealing.least_full(ranks, held, shares)[:copies]
+        chosen.sort(key=lambda rank: work[rank] / shares[rank])
+        by_group = [chosen[first:in_full_rows:groups] for first in range(groups)]
+        for holders, rank in zip(reversed(by_group), chosen[in_full_rows:], strict=False):
+            holders.append(rank)
+        for holders in by_group:
+            for rank in holders:
+                held[rank] += 1
+                work[rank] += shares[rank] / sum(shares[each] for each in holders)
+        yield [sorted(holders) for holders in by_group]

@@ -20,6 +20,7 @@ from vllm_tppad.contracts.experts import (
 from vllm_tppad.layout.quantization import PLAIN_EXPERTS_SM100, TRITON_FP8, Format, Quantization
 
 _FP8_CAPABILITY = (8, 9)  # below it, FP8 experts run on Marlin
+_LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))  # which an A100's tuned tiles count on
 _SWIZZLING_BACKENDS = ("cutlass", "flashinfer_cutlass")
 _KNOWN_BACKENDS = (
     "auto",
@@ -101,6 +102,15 @@ class Kernels:
                 whole_blocks, refined_after="unsetting VLLM_USE_DEEP_GEMM and VLLM_MOE_USE_DEEP_GEMM"
             )
         return format
+
+
+def runs_kernels_of(gpu: tuple[int, int], chosen_for: tuple[int, int]) -> bool:
+    """Whether a GPU of one compute capability runs the kernels that vLLM chooses for another."""
+    if chosen_for > gpu:
+        return (gpu, chosen_for) == ((8, 0), (8, 6))  # which have the same instructions
+    if chosen_for >= (9, 0):  # from Hopper on, kernels use instructions that later generations lack
+        return gpu[0] == chosen_for[0]
+    return chosen_for != (8, 0) or gpu in _LARGE_SHARED_MEMORY
 
 
 def nearest_tuned_width(width: int, tuned: Iterable[int]) -> int:

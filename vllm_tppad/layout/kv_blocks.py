@@ -7,11 +7,12 @@ given as a share of that at which the widest state fits the narrowest page of ke
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from vllm_tppad.layout.heads import Heads, HeadSpans
 from vllm_tppad.layout.layout import Layout
 
 # What each set of attention metadata in a step, and each doubling of a block's tokens, must save in bytes.
@@ -45,18 +46,27 @@ def packed(layout: Layout, attention_layers: int, recurrent_layers: int) -> Frac
     """
     groups = math.ceil(recurrent_layers / attention_layers)
     states, pages = Fraction(math.ceil(recurrent_layers / groups)), Fraction(attention_layers)
-    for by_rank in layout.head_spans("recurrent"):
-        heads = recurrent_layers * sum(spans.query.padded_size for spans in by_rank)
-        unit = math.gcd(*(spans.query.padded_size for spans in by_rank))
-        states = Fraction(math.ceil(heads / (layout.tp * groups * unit)) * unit, by_rank[0].query.padded_size)
-    for by_rank in layout.head_spans("attention"):
-        heads = attention_layers * sum(spans.kv.real_size for spans in by_rank)
-        pages = Fraction(math.ceil(heads / layout.tp), by_rank[-1].kv.padded_size)
+    for heads in layout.uneven_heads("recurrent"):
+        widths = [spans.query.padded_size for spans in layout.spans_in_any_layer(heads)]
+        fullest = _fullest(layout, heads, recurrent_layers, lambda spans: spans.query.padded_size)
+        unit = math.gcd(*widths)
+        states = Fraction(math.ceil(fullest / (groups * unit)) * unit, max(widths))
+    for heads in layout.uneven_heads("attention"):
+        fullest = _fullest(layout, heads, attention_layers, lambda spans: spans.kv.real_size)
+        pages = Fraction(fullest, layout.spans_in_any_layer(heads)[-1].kv.padded_size)
     return states / pages
+
+
+def _fullest(layout: Layout, heads: Heads, layers: int, size: Callable[[HeadSpans], int]) -> int:
+    """The most that one rank holds in this many layers."""
+    by_layer = (heads.spans(layout.tp, rotation_index) for rotation_index in range(layers))
+    return max(sum(map(size, own)) for own in zip(*by_layer, strict=True))
 
 
 def paged(layout: Layout) -> Fraction:
     """With a page to each state, the wider states may take the wider pages, if there are enough of those."""
+    if layout.shares:
+        return Fraction(1)
     for states, pages in zip(layout.head_spans("recurrent"), layout.head_spans("attention"), strict=False):
         state_groups = [spans.kv.padded_size for spans in states]  # widest first, as the pages are
         page_heads = [spans.kv.padded_size for spans in pages]
@@ -72,6 +82,7 @@ def split_kinds(kinds: Sequence[Kind], keep_order: bool) -> list[Split]:
     """The split of each kind with which short and long requests take the least of the pool.
 
     With `keep_order`, each group has an equal share of any run of layers, such as a pipeline stage.
+    Since slots come widest first, that also keeps the groups level on a rank with a smaller share.
     """
     choices = [list(_splits(kind, keep_order)) for kind in kinds]
     least = max(min(split.block_bytes for split in splits) for splits in choices)

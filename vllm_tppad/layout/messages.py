@@ -13,6 +13,9 @@ from vllm_tppad.layout.shard_plan import Multicast, ShardPlan
 
 LARGEST_SUGGESTION = 128
 DIVIDING_SIZES = "The nearest sizes that divide them:"  # which may still fail for another reason
+WITHOUT_SHARES = (
+    f"Unset {envs.SHARES}. A pipeline can give the larger GPUs more layers, with VLLM_PP_LAYER_PARTITION."
+)
 
 
 def plan_summary(plan: ShardPlan) -> str:
@@ -43,8 +46,10 @@ def kept_whole(plan: ShardPlan) -> str:
 def summary(layout: Layout, multicast: Multicast = "lacking") -> str:
     """What is uneven and what that costs, in one line."""
     uneven = "; ".join(_with_cost(layout, axis) for axis in layout.uneven())
-    sentences = [f"{layout} does not divide {uneven}."]
-    if layout.shapes_differ():
+    sentences = [f"{layout} {'splits' if layout.shares else 'does not divide'} {uneven}."]
+    if layout.shares:
+        sentences.append(_outside_the_shares(layout))
+    elif layout.shapes_differ():
         sentences.append("The wider pieces rotate from layer to layer, so that memory stays even.")
     for axis in layout.rotating_axes():
         if axis.kind == "experts" and (advice := _expert_advice(layout, axis)):
@@ -64,6 +69,8 @@ def summary(layout: Layout, multicast: Multicast = "lacking") -> str:
 
 def refusal(layout: Layout, cause: str, kinds: Collection[Kind] | None = None) -> Refused:
     """The error for something that cannot be exact while axes of these kinds are uneven."""
+    if layout.shares:
+        return Refused(f"vllm-tppad: {cause}, at {layout}. {WITHOUT_SHARES}")
     uneven = ", ".join(axis.name for axis in layout.uneven(kinds) or layout.uneven())
     if not uneven:
         return Refused(f"vllm-tppad: {cause}, at {layout}. `vllm-tppad check` finds sizes that start.")
@@ -79,6 +86,8 @@ def dcp_refusal(layout: Layout, cause: str, other_way: str = "") -> Refused:
 
 def way_out(layout: Layout, kinds: Collection[Kind] | None = None) -> str:
     """The nearest sizes at which axes of these kinds are even."""
+    if layout.shares:
+        return WITHOUT_SHARES
     candidates = range(layout.dcp, LARGEST_SUGGESTION + 1, layout.dcp)
     sizes = [tp for tp in candidates if not replace(layout, tp=tp).uneven(kinds)]
     smaller = [tp for tp in sizes if tp < layout.tp]
@@ -91,12 +100,22 @@ def way_out(layout: Layout, kinds: Collection[Kind] | None = None) -> str:
     return f"{DIVIDING_SIZES} {' and '.join(flags)}. `vllm-tppad check` finds sizes that start."
 
 
+def _outside_the_shares(layout: Layout) -> str:
+    text = "The vocabulary and any tower are split evenly."
+    if any(
+        heads.latent or heads.copies(layout.tp) == layout.tp > heads.kv
+        for heads in layout.uneven_heads("attention")
+    ):
+        return f"{text} Each rank needs an equal copy of some KV caches, which the smallest GPU limits."
+    return text
+
+
 def _with_cost(layout: Layout, axis: Axis) -> str:
     if axis not in layout.rotating_axes():
         return axis.name
     split, widths = layout.split_of(axis), layout.widths(axis, 0)
     unit = "heads" if isinstance(split, Heads) else "columns"
-    least, most = min(widths), max(widths)
+    least, most = min(layout.all_widths(axis)), max(layout.all_widths(axis))
     costs = [
         f"{most} {unit} per rank" if least == most else f"{least}-{most} {unit} per rank",
         f"the busiest rank does {most * len(widths) / split.total:.2f}x the average work",

@@ -1,7 +1,7 @@
 """The axes that tensor parallelism splits in a model, read from its config."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_tppad.layout import families
@@ -10,6 +10,7 @@ from vllm_tppad.layout.families import HeadModuleSpec, Lookup, Names
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.kernels import Kernels
 from vllm_tppad.layout.quantization import PLAIN, Format, Quantization
+from vllm_tppad.layout.shares import Shares
 
 VOCABULARY_MULTIPLE = 64  # vLLM pads every vocabulary to this
 
@@ -36,6 +37,18 @@ class ModelSizes:
     quantization: Quantization
     formats: Mapping[Kind, Format]
     sparse: bool = False  # its MLA reads the tokens that an indexer picks
+    shares: Shares = ()
+
+    def with_shares(self, shares: Shares) -> "ModelSizes":
+        model = replace(self, shares=shares)
+        axes = (
+            replace(each, split=replace(each.split, shares=model.shares_of(each.kind))) for each in self.axes
+        )
+        return replace(model, axes=tuple(axes))
+
+    def shares_of(self, kind: Kind) -> Shares:
+        """Towers stay even, and so does a vocabulary, whose logits are gathered in equal parts."""
+        return self.shares if kind in LANGUAGE_LAYERS else ()
 
     def format(self, kind: Kind) -> Format:
         return self.formats.get(kind, self.quantization.linears)
@@ -126,13 +139,12 @@ def _attention(
         for each, own_dcp in kinds
         for heads in get(families.HEADS_BY_LAYER) or ()
     ]
-    kinds += [
-        ((get((query,)), get((kv,)), get((width,))), 1) for query, kv, width in families.OTHER_ATTENTION
-    ]
+    others = ((get((query,)), get((kv,)), get((width,))) for query, kv, width in families.OTHER_ATTENTION)
+    kinds += [(each, 1) for each in others if all(each)]
     return [
         heads_axis("attention", attention_spec(get), attention_heads(config, each, format, own_dcp))
         for each, own_dcp in dict.fromkeys(kinds)
-        if each[0] and each[1]
+        if each[0]
     ]
 
 

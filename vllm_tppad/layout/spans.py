@@ -1,10 +1,12 @@
 """Pieces of an axis, and how they are given to ranks."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+
+from vllm_tppad.layout import dealing
+from vllm_tppad.layout.shares import Shares
 
 
 @dataclass(frozen=True)
@@ -49,25 +51,19 @@ class Span:
         return Span(total, int(start), int(stop - start), int(padded_size))
 
 
-def partition(total: int, unit: int, ranks: int) -> list[Span]:
-    """Consecutive spans of whole units, widest first. A rank left without any is built one unit wide."""
-    each, extra = divmod(math.ceil(total / unit), ranks)
+def partition(total: int, unit: int, ranks: int, shares: Shares = (), rotation_index: int = 0) -> list[Span]:
+    """Each rank's span of whole units, in one of the layers that have this axis."""
+    counts = dealing.by_layer(math.ceil(total / unit), shares or (1,) * ranks)[rotation_index]
+    return consecutive(total, unit, counts)
+
+
+def consecutive(total: int, unit: int, counts: Sequence[int]) -> list[Span]:
+    """Spans of this many units each. A rank without any is built one unit wide."""
     spans, start = [], 0
-    for rank in range(ranks):
-        units = each + 1 if rank < extra else each
+    for units in counts:
         if units == 0:
             spans.append(Span(total, 0, 0, unit))
         else:
             spans.append(Span(total, start, min(units * unit, total - start), units * unit))
             start = spans[-1].stop
     return spans
-
-
-def rotation(widths: Sequence[int], rotation_index: int) -> list[int]:
-    """Which piece each rank takes in a layer, of pieces with these widths, widest first.
-
-    Each layer passes the wider pieces on to the next ranks in the ring, so that the totals even out.
-    """
-    *wider, _ = Counter(widths).values()
-    shift = rotation_index * math.gcd(*wider)
-    return [(rank - shift) % len(widths) for rank in range(len(widths))]

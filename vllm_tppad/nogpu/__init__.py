@@ -45,22 +45,27 @@ def package(name: str) -> str:
     return "sim" if name.startswith(SIMULATED) else "dry"
 
 
-def gpu(name: str) -> gpus.Gpu:
-    """The GPU that a simulated or dry platform stands for."""
+def all_gpus(name: str) -> list[gpus.Gpu]:
+    """What a simulated or dry platform stands for: one GPU, or a list that repeats from rank to rank."""
     name = name.strip()
-    return gpus.find(name[len(SIMULATED) :] if package(name) == "sim" else name)
+    return list(map(gpus.find, (name[len(SIMULATED) :] if package(name) == "sim" else name).split(",")))
+
+
+def gpu(name: str) -> gpus.Gpu:
+    """The first, for which vLLM chooses kernels."""
+    return all_gpus(name)[0]
 
 
 def environment(name: str) -> dict[str, str]:
     """The variables that a process on this platform needs before it imports Triton."""
     kind = package(name)
     variables = {key: os.environ.get(key, value) for key, value in _DEFAULTS[kind].items()} | _OFFLINE
+    if kind == "cpu":
+        return variables | {PLATFORM: CPU, "TRITON_INTERPRET": "1"}
+    names = ",".join(each.name for each in all_gpus(name))
     if kind == "dry":
-        return variables | _architecture(gpu(name)) | {PLATFORM: gpu(name).name}
-    return variables | {
-        PLATFORM: CPU if kind == "cpu" else SIMULATED + gpu(name).name,
-        "TRITON_INTERPRET": "1",
-    }
+        return variables | _architecture(gpu(name)) | {PLATFORM: names}
+    return variables | {PLATFORM: SIMULATED + names, "TRITON_INTERPRET": "1"}
 
 
 def _architecture(gpu: gpus.Gpu) -> dict[str, str]:

@@ -1,5 +1,8 @@
 """Which patches there are, and when each is installed."""
 
+import os
+
+from vllm_tppad import envs
 from vllm_tppad.patches.expert_parallel import backend
 from vllm_tppad.patching import versions
 from vllm_tppad.plugin import hooks
@@ -8,6 +11,8 @@ from vllm_tppad.plugin import hooks
 def register() -> None:
     """The hooks install the other patches, once this process has a config."""
     backend.declare_variable()
+    if envs.shares():  # CUDA would put the fastest GPU first; vLLM and users count them as nvidia-smi does
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if versions.may_patch():
         hooks.patches.install_on_import()
         backend.patches.install_on_import()  # it runs before there is a config

@@ -63,7 +63,7 @@ def with_uneven_layouts() -> list[Feature]:
     from vllm_tppad.patches.config import handshake
     from vllm_tppad.patches.context_parallel import layers as context_parallel
     from vllm_tppad.patches.kernels import aligned_rows, autotune, hopper_prefill, tuned_experts
-    from vllm_tppad.patches.kv_cache import block_size, engine, kernel_blocks, offloading, worker
+    from vllm_tppad.patches.kv_cache import block_size, engine, kernel_blocks, memory, offloading, worker
     from vllm_tppad.patches.layers import (
         attention,
         embedding,
@@ -97,6 +97,7 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("LoRA", lora.patches, lora.is_needed),
         Feature("a worker's KV cache", worker.patches, _has_layout),
         Feature("the engine's KV cache", engine.patches, _has_layout),
+        Feature("the ranks' shares of the KV cache", memory.patches, memory.is_needed),
         Feature("KV blocks for several kinds of layers", block_size.patches, block_size.is_needed),
         Feature("splitting packed KV blocks", kernel_blocks.patches, block_size.is_needed),
         Feature("KV offloading", offloading.patches, offloading.is_needed),

@@ -61,10 +61,11 @@ def decide_layout(original: Callable[..., None], self: ModelConfig, parallel_con
 @patches.wrap(VERIFY_ENGINE)
 def adjust_options(original: Callable[..., None], self: VllmConfig) -> None:
     """vLLM assumes that every option works on every model's shards. Remove when `decide_layout` goes."""
-    from vllm_tppad.patches.config import autotune, decide
+    from vllm_tppad.patches.config import autotune, decide, shares
 
     install_corrections()
     autotune.note_default(self)
+    shares.settle(self)
     with decide.deciding_for(self):
         decide.decide_for_draft(self, install_layout_patches)
         original(self)
@@ -74,9 +75,13 @@ def adjust_options(original: Callable[..., None], self: VllmConfig) -> None:
 @patches.wrap("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
 def require_patches(original: Callable[..., None], self: WorkerWrapperBase) -> None:
     """After this a worker has its device, and has built nothing. Remove when no other patch is left."""
+    from vllm_tppad.patches.config import shares
+
     install_corrections()
     original(self)
     _require(self.vllm_config)
+    if self.global_rank == 0:
+        shares.suggest(self.vllm_config.parallel_config)
 
 
 @patches.wrap(

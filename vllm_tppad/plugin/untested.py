@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from vllm_tppad import envs
 from vllm_tppad.patching import Patches, logger, versions
 from vllm_tppad.plugin import features
 from vllm_tppad.plugin.hooks import VERIFY_ENGINE, VERIFY_MODEL
@@ -32,6 +33,8 @@ def refuse_features(original: Callable[..., None], self: VllmConfig) -> None:
     """A tested vLLM starts in these cases and goes wrong, so this one may. Remove when none is left."""
     from vllm_tppad.patches.config import decide
 
+    if envs.shares():
+        raise versions.refusal(envs.SHARES)
     with decide.deciding_for(self):
         original(self)
     with _as_stock_if_unreadable():

@@ -1,6 +1,7 @@
 """Answer what vLLM asks of the CUDA driver, as a GPU from the table would."""
 
 import ctypes
+import itertools
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -40,9 +41,8 @@ class Idle:
         return 1.0
 
 
-def install(gpu: Gpu) -> None:
-    _load_stub_library()
-    properties = SimpleNamespace(
+def _properties(gpu: Gpu) -> SimpleNamespace:
+    return SimpleNamespace(
         name=gpu.device_name,
         major=gpu.capability[0],
         minor=gpu.capability[1],
@@ -56,7 +56,14 @@ def install(gpu: Gpu) -> None:
         regs_per_multiprocessor=1 << 16,
         shared_memory_per_multiprocessor=(_SHARED_KIB.get(gpu.capability, 99) + 1) << 10,
     )
-    torch.cuda.get_device_properties = lambda device=None: properties
+
+
+def install(gpus: list[Gpu]) -> None:
+    """Every rank runs on the first. The others answer only to their numbers."""
+    _load_stub_library()
+    by_number = dict(zip(range(DEVICES), itertools.cycle(map(_properties, gpus))))
+    gpu, properties = gpus[0], by_number[0]
+    torch.cuda.get_device_properties = lambda device=None: by_number.get(device, properties)
     humming_properties = SimpleNamespace(
         index=0,
         name=gpu.device_name,

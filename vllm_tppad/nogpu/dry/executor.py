@@ -11,7 +11,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_tppad.nogpu.dry.build import Rank
-from vllm_tppad.nogpu.dry.platform import GPU
+from vllm_tppad.nogpu.dry.platform import GPUS
 
 
 class Replay(Executor):
@@ -41,12 +41,12 @@ class Replay(Executor):
         return [answers[method] for answers in self.answers if method in answers]
 
     def determine_available_memory(self) -> list[int]:
-        share = int(GPU.memory * self.cache_config.resolved_gpu_memory_utilization) - self.reserve
-        return [
-            self.cache_config.kv_cache_memory_bytes
-            or share - rank.weight_bytes - rank.host_bytes * GPU.unified_memory
-            for rank in self.ranks
-        ]
+        return [self.cache_config.kv_cache_memory_bytes or self._left_on(rank) for rank in self.ranks]
+
+    def _left_on(self, rank: Rank) -> int:
+        gpu = GPUS[rank.rank % len(GPUS)]
+        share = int(gpu.memory * self.cache_config.resolved_gpu_memory_utilization) - self.reserve
+        return share - rank.weight_bytes - rank.host_bytes * gpu.unified_memory
 
     def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
         stages = kv_cache_configs[0].pipeline_stages

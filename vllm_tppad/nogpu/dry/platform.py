@@ -9,8 +9,9 @@ from vllm_tppad import nogpu
 from vllm_tppad.envs import PLATFORM
 from vllm_tppad.nogpu.dry import driver
 
-GPU = nogpu.gpu(os.environ[PLATFORM])
-driver.install(GPU)
+GPUS = nogpu.all_gpus(os.environ[PLATFORM])
+GPU = GPUS[0]
+driver.install(GPUS)
 
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402  # needs the driver
 
@@ -43,7 +44,7 @@ class DryGpu(NonNvmlCudaPlatform):
 
     @classmethod
     def logical_device_id_to_visible_device_id(cls, device_id: int) -> int:
-        return 0
+        return device_id % len(GPUS)
 
     @classmethod
     def is_fully_connected(cls, physical_device_ids: list[int]) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.patches.config import autotune, checkpoint, sizes, unsupported
 from vllm_tppad.patches.config.metadata import KEY, LayoutMetadata, draft_of, layout_of, layouts_of
+from vllm_tppad.patches.config.shares import shares_of
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -47,7 +48,7 @@ def _layout(
         dp = parallel_config.data_parallel_size * parallel_config.prefill_context_parallel_size
     if tp * dp == 1:
         return None
-    model = sizes.describe(model_config, vllm_config, dcp)
+    model = sizes.describe(model_config, vllm_config, dcp).with_shares(shares_of(parallel_config))
     return Layout(model, tp, dp, parallel_config.enable_expert_parallel, dcp)
 
 

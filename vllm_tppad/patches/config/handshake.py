@@ -14,7 +14,10 @@ from torch import distributed
 from vllm_tppad import envs, layout
 from vllm_tppad.errors import LayoutMismatch, Refused
 from vllm_tppad.layout.layout import checksum
+from vllm_tppad.layout.shares import as_text
 from vllm_tppad.patches.config.metadata import layouts_of
+from vllm_tppad.patches.config.shares import check_own_gpu, shares_of
+from vllm_tppad.patches.config.sizes import gpu_capability
 from vllm_tppad.patching import Patches
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from vllm_tppad.layout.shard_plan import ShardPlan
 
 TIMEOUT = timedelta(seconds=60)  # the ranks have just met to form their groups
-_ADVICE = "Give every node the same release, model, options and kind of GPU."
+_ADVICE = "Give every node the same release, model, options, shares and generation of GPU."
 
 patches = Patches()
 _engine_index = -1  # one world may start several engines
@@ -37,10 +40,11 @@ def compare_layouts(original: Callable[..., None], self: WorkerWrapperBase) -> N
     original(self)
     if not layouts_of(self.vllm_config) or not _can_compare(self.vllm_config):
         return
+    check_own_gpu(self.vllm_config.parallel_config, self.device)
     _engine_index += 1
     store = distributed.distributed_c10d._get_default_store()
     key = f"tppad/{_engine_index}"  # every release looks here
-    own = f"version {layout.VERSION} ({', '.join(map(checksum, layouts_of(self.vllm_config)))})"
+    own = _describe(self.vllm_config)
     store.set(f"{key}/{distributed.get_rank()}", own)
     for rank in range(distributed.get_world_size()):
         try:
@@ -48,13 +52,23 @@ def compare_layouts(original: Callable[..., None], self: WorkerWrapperBase) -> N
         except distributed.DistStoreError as error:
             raise Refused(
                 f"This model needs vllm-tppad on every node, and rank {rank} does not answer for it. "
-                f"Install it there, and check {envs.SWITCH} and VLLM_PLUGINS."
+                f"Install it there, and check {envs.SWITCH}, {envs.SHARES} and VLLM_PLUGINS."
             ) from error
         theirs = store.get(f"{key}/{rank}").decode()
         if theirs != own:
             raise LayoutMismatch(
                 f"Rank {rank}'s vllm-tppad has layout {theirs}, and this one {own}. {_ADVICE}"
             )
+
+
+def _describe(vllm_config: VllmConfig) -> str:
+    """Nodes with shares are likely to differ in their GPUs, and each picks kernels by its own first one."""
+    text = f"version {layout.VERSION} ({', '.join(map(checksum, layouts_of(vllm_config)))})"
+    if not (shares := shares_of(vllm_config.parallel_config)):
+        return text
+    capability = gpu_capability()
+    kernels = f" and kernels for compute capability {capability[0]}.{capability[1]}" if capability else ""
+    return f"{text}, with shares {as_text(shares)}{kernels}"
 
 
 def compare_plans(plan: ShardPlan, model_name: str, vllm_config: VllmConfig) -> None:

@@ -62,9 +62,10 @@ def widest_architecture(model_config: ModelConfig, layout: Layout) -> ModelArchi
     text_config = model_config.hf_text_config.to_dict()
     for layer in layers:
         heads = model.attention_heads(text_config, _head_counts(layer), layout.model.format("attention"))
+        heads = replace(heads, shares=layout.shares)
         # With DCP, sliding and full layers of the same sizes are split in different ways.
         ways = [each for each in (heads, replace(heads, dcp=layout.dcp)) if each in splits] or [heads]
-        widest = [each.spans(layout.tp, 0)[0] for each in ways]
+        widest = [layout.spans_in_any_layer(each)[0] for each in ways]
         layer.total_num_attention_heads = max(each.query.padded_size for each in widest) * layout.tp
         if not model_config.use_mla:  # a latent cache has no heads to split
             layer.total_num_kv_heads = max(each.kv.padded_size for each in widest) * layout.tp
@@ -110,11 +111,11 @@ def _normalized(declared: dict[str, Any]) -> dict[str, Any]:
     return declared | {"config_groups": groups}
 
 
-def gpu_capability() -> tuple[int, int] | None:
-    """None if the platform is not CUDA."""
+def gpu_capability(device: int = 0) -> tuple[int, int] | None:
+    """None if the platform is not CUDA. vLLM chooses every rank's kernels for the first visible GPU."""
     from vllm.platforms import current_platform
 
-    capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    capability = current_platform.get_device_capability(device) if current_platform.is_cuda() else None
     return (capability.major, capability.minor) if capability else None
 
 

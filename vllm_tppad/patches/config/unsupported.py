@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_tppad.envs import SHARES
+from vllm_tppad.errors import Refused
 from vllm_tppad.layout import families, messages
 from vllm_tppad.layout.layout import Layout
-from vllm_tppad.layout.model import HEADS, LAYERS, Kind, lookup_in
+from vllm_tppad.layout.model import HEADS, LANGUAGE_LAYERS, LAYERS, Kind, lookup_in
 from vllm_tppad.patches.config import options
 
 if TYPE_CHECKING:
@@ -41,11 +43,32 @@ CONFLICTS = (
         None,
         lambda config: config.kernel_config.monokernel,
     ),
+    Conflict(
+        "The decode backend latency_specialized is written for equal shards",
+        LANGUAGE_LAYERS,
+        lambda config: (
+            isinstance(config.additional_config, dict)
+            and config.additional_config.get("decode_backend") == "latency_specialized"
+        ),
+    ),
+    Conflict(
+        "Context parallelism in MiniMax-M3's indexer assumes equal heads",
+        ("attention",),
+        lambda config: (
+            config.attention_config.indexer_decode_cp or config.attention_config.minimax_m3_indexer_cp
+        ),
+    ),
 )
 
 
 def check_parallel_config(layout: Layout, parallel_config: ParallelConfig) -> None:
     """What can be told before vLLM's own checks, which would speak of head counts that the model lacks."""
+    if layout.shares and layout.expert_parallel:
+        cause = "Expert parallelism gives every rank as many experts, whatever its share"
+        raise Refused(f"vllm-tppad: {cause}. Drop --enable-expert-parallel, or unset {SHARES}.")
+    if layout.shares and layout.dcp > 1:
+        cause = "Context parallelism gives every rank as many tokens, whatever its share"
+        raise messages.dcp_refusal(layout, cause, f"unset {SHARES}")
     if parallel_config.prefill_context_parallel_size > 1:
         _refuse_if_uneven(layout, "Prefill context parallelism (-pcp) assumes equal heads", HEADS)
     if method := layout.model.quantization.unknown:

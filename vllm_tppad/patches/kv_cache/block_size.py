@@ -62,9 +62,9 @@ def narrowest_page(
         for model_config in models_of(vllm_config):
             if (layout := layout_of(model_config)) is None:
                 continue
-            for by_rank in layout.head_spans("attention"):
+            for widest_first in layout.head_spans("attention"):
                 arch = copy.copy(model_config.model_arch_config)
-                arch.total_num_kv_heads = min(spans.kv.padded_size for spans in by_rank) * layout.tp
+                arch.total_num_kv_heads = widest_first[-1].kv.padded_size * layout.tp
                 stack.enter_context(override_attrs(model_config, {"model_arch_config": arch}))
         if "attention" in _whole_kinds(vllm_config):
             arch = copy.copy(sizes.real_architecture(vllm_config.model_config))
@@ -103,10 +103,10 @@ def widest_state(original: Callable[..., object], *args: object, **kwargs: objec
     call = bind_arguments(original, *args, **kwargs)
     if call.arguments["tp_world_size"] == 1:  # a state that every rank has whole
         return original(*args, **kwargs)
-    for by_rank in layout.head_spans("recurrent"):
+    for widest_first in layout.head_spans("recurrent"):
         for name, axis in _STATE_AXES.items():
             if call.arguments.get(name):
-                widest = by_rank[0].along(axis)
+                widest = widest_first[0].along(axis)
                 per_head = call.arguments[name] // widest.total
                 call.arguments[name] = per_head * widest.padded_size * layout.tp
     return original(*call.args, **call.kwargs)

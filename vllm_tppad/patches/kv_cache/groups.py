@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_tppad.layout import kv_blocks
+from vllm_tppad.patches.config.shares import shares_of
 from vllm_tppad.patches.kv_cache.specs import all_plain, apart_from_heads, holds_state
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ def level(vllm_config: VllmConfig, groups: list[KVCacheGroup], layer_names: list
         _describe(vllm_config, group, own, divisible=free or _holds_states(group))
         for group, own in zip(joined.values(), names, strict=True)
     ]
-    splits = kv_blocks.split_kinds(kinds, keep_order=vllm_config.parallel_config.pipeline_parallel_size > 1)
+    parallel = vllm_config.parallel_config
+    keep_order = parallel.pipeline_parallel_size > 1 or bool(shares_of(parallel))
+    splits = kv_blocks.split_kinds(kinds, keep_order)
     return [
         _lengthened(group.for_layers({own[index] for index in indices}), split.scale)
         for group, own, split in zip(joined.values(), names, splits, strict=True)

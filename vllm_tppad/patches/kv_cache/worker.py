@@ -35,6 +35,14 @@ class Binding(NamedTuple):
     aliases: dict[str, str]
 
 
+class Slots(dict[str, "KVCacheLayerConfig"]):
+    """What a worker reports, which tells the engine how it will fill them too."""
+
+    def __init__(self, configs: LayerConfigs, binding: Binding) -> None:
+        super().__init__(configs)
+        self.binding = binding
+
+
 patches = Patches()
 _bindings: WeakKeyDictionary[Worker, Binding] = WeakKeyDictionary()
 
@@ -74,7 +82,8 @@ def report_slots(original: Callable[..., LayerConfigs], self: Worker) -> LayerCo
     }
     _bindings[self] = Binding(layer_by_slot, assignment.aliases)
     spare_names = caches.keys() - assignment.slots.keys()
-    return {name: config for name, config in configs_if(assignment.slots).items() if name not in spare_names}
+    configs = {name: each for name, each in configs_if(assignment.slots).items() if name not in spare_names}
+    return Slots(configs, _bindings[self])
 
 
 def _interchangeable(configs: LayerConfigs) -> list[list[str]]:

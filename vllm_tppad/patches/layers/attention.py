@@ -9,6 +9,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from inspect import BoundArguments
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -86,7 +87,7 @@ def partition_heads(
     layer_types = sizes.get(("layer_types",)) or ()
     layer_type = layer_types[layer_index] if layer_index < len(layer_types) else None
     dcp = families.dcp_of_layer(layer_type, plan.layout.dcp) if kind == "attention" else 1
-    heads = spec.heads(sizes.get, format, dcp)
+    heads = replace(spec.heads(sizes.get, format, dcp), shares=plan.layout.model.shares_of(kind))
     if dcp > 1 and not spec.takes_dcp and not heads.even(plan.layout.tp):
         raise messages.dcp_refusal(plan.layout, f"{prefix} is not known to be exact with DCP")
     group = kind, heads, layer_type, sizes.arguments.get("sliding_window_size")
@@ -96,7 +97,7 @@ def partition_heads(
     elif not context.rotate_heads:
         rotation_index = 0
     elif sharing_layers and layer_index >= sizes.get(("num_hidden_layers",)) - sharing_layers:
-        rotation_index = plan.rotation_index(group) - 1  # it reads the last cache of its type
+        rotation_index = max(0, plan.rotation_index(group) - 1)  # it reads the last cache of its type
     else:
         rotation_index = plan.rotation_index(group)
         plan.advance(group)

@@ -50,7 +50,7 @@ def resize(original: Callable[..., None], self: FusedMoEConfig) -> None:
     rotation_index = plan.rotation_index(axis)
     plan.advance(axis)
     plan.partitions.append(Partition("routed experts", axis, rotation_index))
-    if any(each * ranks != width for each in layout.widths(axis, rotation_index)):
+    if layout.shares or any(each * ranks != width for each in layout.widths(axis, rotation_index)):
         span = columns.spans(ranks, rotation_index)[self.tp_rank]
         record(plan, self, "routed experts").expert_columns = span
         self.intermediate_size = span.padded_size * ranks

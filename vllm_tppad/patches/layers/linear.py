@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from vllm_tppad.layout import families
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.families import KV, Q
-from vllm_tppad.layout.model import Axis, Kind, columns_axis
+from vllm_tppad.layout.model import Kind, columns_axis
 from vllm_tppad.layout.quantization import PLAIN
 from vllm_tppad.layout.shard_plan import LinearShards, Partition, SplitDim
 from vllm_tppad.layout.spans import Span
@@ -164,7 +165,7 @@ def _split_outputs(
         return _as_stock(layer, arguments, sizes, "output_dim")
 
     rotation_index = plan.rotation_index(("mlp", columns.total))
-    plan.partitions.append(Partition(prefix, _mlp_axis(prefix, columns), rotation_index))
+    plan.partitions.append(Partition(prefix, columns_axis(_mlp_kind(prefix), columns), rotation_index))
     if divides and columns.even(tp):
         return _as_stock(layer, arguments, sizes, "output_dim")
     if columns.total not in context.unpaired:  # or it is the up projection, after a gate
@@ -202,14 +203,15 @@ def _along_heads(
 
 
 def _mlp_columns(context: BuildContext, arguments: Arguments, width: int) -> Columns:
-    if arguments["quant_config"] is None:
-        return Columns(width, PLAIN)
-    return context.layout.model.mlp_columns(arguments["prefix"], width)
+    model, prefix = context.layout.model, arguments["prefix"]
+    columns = Columns(width, PLAIN) if arguments["quant_config"] is None else model.mlp_columns(prefix, width)
+    return replace(columns, shares=model.shares_of(_mlp_kind(prefix)))
 
 
-def _mlp_axis(prefix: str, columns: Columns) -> Axis:
-    kind: Kind = "shared" if "shared" in prefix else "mlp"
-    return columns_axis("vision" if families.in_any_tower(prefix) else kind, columns)
+def _mlp_kind(prefix: str) -> Kind:
+    if families.in_any_tower(prefix):
+        return "vision"
+    return "shared" if "shared" in prefix else "mlp"
 
 
 def _as_stock(

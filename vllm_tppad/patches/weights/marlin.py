@@ -38,7 +38,7 @@ def grouped_expert_widths(vllm_config: VllmConfig) -> Iterator[tuple[int, int]]:
         format = layout.model.format("experts")
         if format.columns > format.rows:  # and not in square blocks
             for axis in (axis for axis in layout.model.axes if axis.kind == "experts"):
-                yield from ((width, format.columns) for width in layout.widths(axis, 0))
+                yield from ((width, format.columns) for width in layout.all_widths(axis))
 
 
 @patches.wrap(f"{MOE}.oracle.int_wna16:marlin_moe_permute_scales", "s", "size_k", "size_n", "group_size")

@@ -95,15 +95,17 @@ class Choice:
         sizes = self._probe.divided.get(module, [])
         if isinstance(module, LinearBase):
             is_split = bool(sizes) and not module.disable_tp
-            return is_split and not (self._divides(sizes) and self._has_whole_blocks(module))
+            return is_split and not (self._divides(module, sizes) and self._has_whole_blocks(module))
         if self._attends_for_transformers(module):
             sizes = [module.attn.num_heads]
         # A delta net divides its key heads only as it runs.
         if isinstance(module, MambaBase) and sizes and self._layout.uneven(["recurrent"]):
             return True
-        return not self._is_plain_layer(module) and not self._divides(sizes)
+        return not self._is_plain_layer(module) and not self._divides(module, sizes)
 
-    def _divides(self, sizes: list[int]) -> bool:
+    def _divides(self, module: nn.Module, sizes: list[int]) -> bool:
+        if self._layout.shares and not families.in_any_tower(self._names[module]):
+            return not sizes
         return all(size % self._layout.tp == 0 for size in sizes)
 
     def _has_whole_blocks(self, linear: nn.Module) -> bool:
@@ -154,7 +156,7 @@ class Choice:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
         for each in module.modules():
-            yield self._is_uneven(each) or not self._divides(self._probe.divided.get(each, []))
+            yield self._is_uneven(each) or not self._divides(each, self._probe.divided.get(each, []))
             if isinstance(each, RoutedExperts):
                 columns = self._layout.expert_columns(each.moe_config.intermediate_size)
                 yield not columns.even(self._layout.ranks("experts"))
