@@ -195,10 +195,12 @@ def test_a_hybrids_block_holds_its_states(kv, groups, ranks):
     layout = Layout(ModelSizes(axes, 1, Quantization(), {}), ranks)
     pages, states = ([spans.kv for spans in each.spans(ranks, 0)] for each in (attention, recurrent))
     longest = Fraction(max(state.padded_size for state in states), min(page.padded_size for page in pages))
-    assert kv_blocks.packed(layout, ranks, ranks) * longest * sum(page.real_size for page in pages) == groups
+    assert (
+        kv_blocks.packed(layout, ranks, ranks, 1) * longest * sum(page.real_size for page in pages) == groups
+    )
     # With 5 layers of attention and 14 of states, three blocks hold the fullest rank's states.
     block = (
-        kv_blocks.packed(layout, 5, 14)
+        kv_blocks.packed(layout, 5, 14, 3)
         * longest
         * math.ceil(5 * sum(page.real_size for page in pages) / ranks)
     )

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from vllm_tppad.layout.heads import Heads, HeadSpans
@@ -17,9 +18,11 @@ from vllm_tppad.layout.layout import Layout
 
 # What each set of attention metadata in a step, and each doubling of a block's tokens, must save in bytes.
 _PRICE = 1.01
+_STATES_HELD = 2  # by a request in each group: 1 with no prefix cache, and up to 3 with one
+SHORT_REQUEST = 1024  # tokens
 
 Groups = list[Sequence[int]]  # each holds indices of layers
-Held = tuple[float, float]  # the blocks that a short request holds, and a long one
+Held = tuple[float, ...]  # the blocks that a request holds, for each of the requests that are weighed
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,35 @@ class Split(NamedTuple):
     overheads: float  # how often `_PRICE` is due
 
 
-def packed(layout: Layout, attention_layers: int, recurrent_layers: int) -> Fraction:
+def packed(layout: Layout, attention_layers: int, recurrent_layers: int, groups: int) -> Fraction:
     """With a block's layers side by side, only the sums on the fullest rank have to fit.
 
-    The states are in as many groups as on one rank.
+    The states are in this many `groups`.
     """
-    groups = math.ceil(recurrent_layers / attention_layers)
     states, pages = Fraction(math.ceil(recurrent_layers / groups)), Fraction(attention_layers)
     for heads in layout.uneven_heads("recurrent"):
         widths = [spans.query.padded_size for spans in layout.spans_in_any_layer(heads)]
         fullest = _fullest(layout, heads, recurrent_layers, lambda spans: spans.query.padded_size)
         unit = math.gcd(*widths)
-        states = Fraction(math.ceil(fullest / (groups * unit)) * unit, max(widths))
+        states = Fraction(max(math.ceil(fullest / (groups * unit)) * unit, max(widths)), max(widths))
     for heads in layout.uneven_heads("attention"):
         fullest = _fullest(layout, heads, attention_layers, lambda spans: spans.kv.real_size)
         pages = Fraction(fullest, layout.spans_in_any_layer(heads)[-1].kv.padded_size)
     return states / pages
+
+
+def best_length(length_by_groups: Mapping[int, int], longest_request: int) -> int:
+    """Of a hybrid's block, in tokens, given the length that each count of groups of states would need."""
+
+    def cost(groups: int) -> float:
+        length = length_by_groups[groups]
+        requests = min(SHORT_REQUEST, longest_request), longest_request
+        blocks = [
+            tokens / length + 0.5 + _STATES_HELD * groups for tokens in requests
+        ]  # the last is half empty
+        return length * geometric_mean(blocks) * _PRICE**groups
+
+    return length_by_groups[min(length_by_groups, key=cost)]
 
 
 def _fullest(layout: Layout, heads: Heads, layers: int, size: Callable[[HeadSpans], int]) -> int:
@@ -98,8 +114,8 @@ def _best_within(splits: Sequence[Split], block_bytes: int) -> Split:
 
 
 def _cost(splits: Sequence[Split]) -> float:
-    short, long = map(sum, zip(*(split.blocks for split in splits), strict=True))
-    request_bytes = max(split.block_bytes for split in splits) * math.sqrt(short * long)
+    blocks = map(sum, zip(*(split.blocks for split in splits), strict=True))
+    request_bytes = max(split.block_bytes for split in splits) * geometric_mean(blocks)
     return request_bytes * math.pow(_PRICE, sum(split.overheads for split in splits))
 
 
@@ -111,8 +127,8 @@ def _splits(kind: Kind, keep_order: bool) -> Iterator[Split]:
         for groups in [in_turn] if keep_order else [in_turn, _level_runs(pages, count)]:
             fullest = max(sum(pages[index] for index in group) for group in groups)
             builds = sum(len({pages[index] for index in group}) for group in groups)
-            for scale, (short, long) in kind.blocks.items():
-                blocks = short * len(groups), long * len(groups)
+            for scale, held in kind.blocks.items():
+                blocks = tuple(each * len(groups) for each in held)
                 yield Split(groups, scale, fullest * scale, blocks, builds + math.log2(scale))
 
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from vllm_tppad.layout import families, kv_blocks
@@ -178,27 +179,32 @@ def _has_unlike_kinds(vllm_config: VllmConfig) -> bool:
     return len(set(map(tuple, head_sizes.values()))) > 1 and not is_one_group
 
 
-def _layer_counts(vllm_config: VllmConfig) -> tuple[int, int]:
-    """Attention and recurrent layers. Pipeline stages must agree on a length, so they take one whole turn."""
+def _packed_shares(layout: Layout, vllm_config: VllmConfig) -> dict[int, Fraction]:
+    """By the count of groups of states. Pipeline stages must agree on a length, so they take a whole turn."""
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     attention = sum(not layer.is_draft_layer for layer in _attention_layers(vllm_config))
     layers = vllm_config.compilation_config.static_forward_context.values()
     recurrent = sum(isinstance(layer, MambaBase) for layer in layers)
     if vllm_config.parallel_config.pipeline_parallel_size > 1 or not (attention and recurrent):
-        attention = recurrent = vllm_config.parallel_config.tensor_parallel_size
-    return attention, recurrent
+        turn = max(layout.tp, layout.model.layers if layout.shares else 0)
+        return {1: kv_blocks.packed(layout, turn, turn, 1)}
+    on_one_rank = math.ceil(recurrent / attention)
+    counts = range(max(1, on_one_rank - 1), 2 * on_one_rank + 1)
+    return {groups: kv_blocks.packed(layout, attention, recurrent, groups) for groups in counts}
 
 
 def _shorter_block(vllm_config: VllmConfig, token_bytes: int, state_bytes: int, alignment: int) -> int | None:
     """vLLM's hook for a block whose states it should not pad."""
     if (layout := _uneven_heads(vllm_config.model_config)) is None or _whole_kinds(vllm_config):
         return None
-    if _can_pack(vllm_config):
-        share = kv_blocks.packed(layout, *_layer_counts(vllm_config))
-    else:
-        share = kv_blocks.paged(layout)
-        if share == 1:
-            return None
     alignment = math.lcm(alignment, vllm_config.cache_config.block_size)  # which the kernels prefer
-    return math.ceil(share * state_bytes / token_bytes / alignment) * alignment
+
+    def length(share: Fraction) -> int:
+        return math.ceil(share * state_bytes / token_bytes / alignment) * alignment
+
+    if _can_pack(vllm_config):
+        lengths = {groups: length(share) for groups, share in _packed_shares(layout, vllm_config).items()}
+        return kv_blocks.best_length(lengths, vllm_config.model_config.max_model_len)
+    share = kv_blocks.paged(layout)
+    return None if share == 1 else length(share)

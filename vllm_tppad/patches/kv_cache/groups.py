@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheGroup
 
-_SCALES = (1, 2, 3, 4)  # how many times longer than the others a full layer's blocks may be
+_SCALES = (1, 2, 3, 4)  # how many times longer than the others a kind's blocks may be
 _LONGEST_BLOCK = 256  # in tokens, since a cached prefix is found in whole blocks
-_SHORT_REQUEST = 1024  # tokens
 
 
 def level(vllm_config: VllmConfig, groups: list[KVCacheGroup], layer_names: list[str]) -> list[KVCacheGroup]:
@@ -59,13 +58,15 @@ def _kind_of(group: KVCacheGroup) -> Hashable:
 def _describe(
     vllm_config: VllmConfig, group: KVCacheGroup, names: list[str], divisible: bool
 ) -> kv_blocks.Kind:
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 
     cache = vllm_config.cache_config
     is_settled = (
         cache.user_specified_block_size or cache.prefix_match_unit or vllm_config.model_config.is_hybrid
     )
-    can_lengthen = divisible and group.manager_cls is FullAttentionManager and not is_settled
+    can_lengthen = (
+        divisible and group.manager_cls in (FullAttentionManager, SlidingWindowManager) and not is_settled
+    )
     longest = _LONGEST_BLOCK if can_lengthen else 0
     scales = [scale for scale in _SCALES if scale == 1 or scale * group.block_size <= longest]
     blocks = {scale: _held(vllm_config, _lengthened(group, scale)) for scale in scales}
@@ -73,13 +74,15 @@ def _describe(
 
 
 def _held(vllm_config: VllmConfig, group: KVCacheGroup) -> kv_blocks.Held:
-    """While decoding. vLLM's own count for a sliding layer includes the largest steps of a prefill."""
+    """By a short and a long request while they decode, and by a long one in the largest step of a prefill."""
     most = group.max_allocated_blocks_per_request(vllm_config)
     if _holds_states(group):
-        return most, most
-    window = group.sliding_window_reach or math.inf
-    tokens = min(window, vllm_config.model_config.max_model_len)
-    return min(most, min(tokens, _SHORT_REQUEST) / group.block_size), min(most, tokens / group.block_size)
+        return most, most, most
+    longest = min(group.sliding_window_reach or math.inf, vllm_config.model_config.max_model_len)
+    decoding = (
+        tokens / group.block_size + 0.5 for tokens in (min(longest, kv_blocks.SHORT_REQUEST), longest)
+    )
+    return *(min(most, blocks) for blocks in decoding), most
 
 
 def _lengthened(group: KVCacheGroup, scale: int) -> KVCacheGroup:
