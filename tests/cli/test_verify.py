@@ -1,44 +1,98 @@
 import json
+import os
 import shutil
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
+import numpy
 import pytest
 from safetensors import safe_open
 
 from tests.checkpoints import quantized, tiny
-from tests.cli.shift import shift_columns, shift_heads
+from tests.cli.shift import shift_columns, shift_heads, spoil_output
 from tests.sizes import LLAMA_70B
 from tests.sweeps.families import WIDE_HEADS
 from tests.test_nogpu import saved
+from vllm_tppad.tools import machine, serve_flags
 from vllm_tppad.tools.errors import Failure
-from vllm_tppad.tools.verify import compare, footprint
+from vllm_tppad.tools.verify import cases, layers, public, session, shared_gpu
 from vllm_tppad.tools.verify.checkpoint import first_layers
+from vllm_tppad.tools.verify.footprint import Footprint
+
+SHORT = cases.Lengths(long=37, after_prefix=9, batch=(2, 19), decode=2, greedy=2, image=(96, 64))
 
 
-def test_an_uneven_size_matches(command):
+@pytest.fixture(autouse=True)
+def short_prompts(monkeypatch, request):
+    if "full_length" not in request.fixturenames:
+        for name in ("ON_GPUS", "ON_CPU_RANKS", "ON_SIMULATED_GPUS"):
+            monkeypatch.setattr(cases, name, SHORT)
+
+
+@pytest.fixture
+def full_length():
+    pass
+
+
+@pytest.fixture
+def before_each_engine(monkeypatch):
+    def install(prepare):
+        def prepared(name, *args):
+            prepare()
+            return getattr(session, name)(*args)  # the rank's own, which is not patched
+
+        for name in ("score", "trace"):
+            monkeypatch.setattr(session, name, partial(prepared, name))
+
+    return install
+
+
+@pytest.fixture
+def gpus(command, monkeypatch, sim):
+    """`verify` finds so many GPUs and sets up for them, and then runs on the simulated one."""
+
+    def install(count):
+        monkeypatch.setattr(machine, "local_gpus", lambda: [("NVIDIA H100", 80 << 30)] * count)
+        monkeypatch.setattr(machine, "launch", lambda platform, verbose: nullcontext(sim))
+
+    return install
+
+
+def table(out, title):
+    """The rows under the header that has this title."""
+    lines = [line.strip() for line in out.splitlines()]
+    start = next(index for index, line in enumerate(lines) if title in line.split()) + 2
+    return [line.split() for line in lines[start : lines.index("", start)]]
+
+
+def test_an_uneven_size_matches(command, full_length):
     ran = command("verify", tiny("llama"), "-tp", 3)
     assert ran.code == 0
     assert "float32 on CPU ranks" in ran.out and "does not divide" in ran.out and "The same greedy" in ran.out
-    rows = [line.split()[:2] for line in ran.out.splitlines() if "MiB  " in line and "Rank" not in line]
-    assert rows == [["1", "0"], ["3", "0"], ["3", "1"], ["3", "2"]]
+    assert [row[:2] for row in table(ran.out, "Weights")] == [["1", "0"], ["3", "0"], ["3", "1"], ["3", "2"]]
+    cached = {row[0]: int(row[-5]) for row in table(ran.out, "Cached")}
+    assert cached["prefix"] == cached["decode"] > 200 and cached["long"] == 0
+    assert "TP 3: long prefill (3 of 5)..." in ran.err
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "flags"),
     [
-        ("qwen3_moe", 3, ["--enable-expert-parallel", "--attention-backend", "FLASH_ATTN"]),
         ("qwen3_moe", 2, ["-dp", 2]),
-        ("llama", 2, ["-dcp", 2]),
+        ("llama", 2, ["-dcp", 2, "--dcp-comm-backend", "a2a"]),
         ("llama", 3, ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}']),
+        ("qwen3_moe", 3, ["--enable-expert-parallel", "--attention-backend", "FLASH_ATTN"]),
     ],
-    ids=["experts and a backend", "data parallelism", "context parallelism", "a draft"],
+    ids=["data parallelism", "context parallelism", "a draft", "experts and a backend"],
 )
+@pytest.mark.exhaustive_after(3)
 def test_a_simulated_gpu_takes_the_flags_of_vllm_serve(command, family, tp, flags):
-    model = tiny(family, num_hidden_layers=2, **({"num_key_value_heads": 1} if "-dcp" in flags else {}))
+    model = tiny(family, num_hidden_layers=1, **({"num_key_value_heads": 1} if "-dcp" in flags else {}))
     ran = command("verify", model, "-tp", tp, "--simulate", "h100", *flags)
     assert ran.code == 0 and "float32 on simulated H100 GPUs" in ran.out and "The same greedy" in ran.out
-    assert ran.out.count("MiB  ") == 1 + tp * (2 if "-dp" in flags else 1)
+    assert len(table(ran.out, "Weights")) == 1 + tp * (2 if "-dp" in flags else 1)
 
 
 @pytest.mark.slow
@@ -54,49 +108,167 @@ def test_a_flag_reaches_the_engine(command):
     [
         (["--simulate", "H1000"], "Unknown GPU"),
         (["--simulate", "H100", "--cpu"], "Choose one"),
+        (["--share-gpu"], "needs a GPU"),
         (["--nope"], "--nope"),
+        (["--nnodes", 3], "several machines"),
     ],
 )
 def test_wrong_arguments(command, flags, error):
-    ran = command("verify", tiny("llama"), "-tp", 3, *flags)
-    assert ran.code == 2 and error in ran.error
+    ran = command("verify", tiny("llama"), "-tp", 3, "--json", *flags)
+    assert ran.code == 2 and error in ran.error and not ran.out
 
 
 @pytest.mark.slow
-def test_quantized_activations_are_judged_by_their_own_noise(command, monkeypatch):
+def test_ranks_that_share_a_gpu(command, gpus, before_each_engine):
+    """The simulated GPU has no NCCL. It shows that vLLM takes the settings, and which device it would use."""
+
+    def check_each_start():
+        from vllm.platforms import current_platform, interface
+
+        from vllm_tppad.nogpu import engine
+
+        def device(worker):
+            assert worker.parallel_config.assigned_physical_gpu_ids == interface._assigned_physical_gpu_ids
+            assert os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] == "1"
+            assert worker.cache_config.gpu_memory_utilization < 1 / 3
+            return current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
+
+        def checked(model, start=engine.start, **options):
+            llm = start(model, **options)
+            assert options["tensor_parallel_size"] == 1 or llm.collective_rpc(device) == [0, 0, 0]
+            return llm
+
+        engine.start = checked
+
+    gpus(1)
+    before_each_engine(check_each_start)
+    ran = command("verify", tiny("llama", num_hidden_layers=1), "-tp", 3, "--share-gpu", "--enforce-eager")
+    assert ran.code == 0 and "which the ranks share" in ran.out and "have not run --share-gpu" in ran.out
+
+
+def test_the_variables_that_sharing_sets_are_vllms(cpu):
+    known = cpu.run(lambda: list(__import__("vllm.envs").envs.environment_variables), 1)[0]
+    ours = {name for name in shared_gpu._ENVIRONMENT if not name.startswith(("NCCL_", "VLLM_TPPAD"))}
+    assert ours and ours <= set(known)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_on_gpus_it_compiles_and_takes_long_prompts(command, gpus, full_length):
+    gpus(3)
+    model = tiny("qwen3", num_hidden_layers=1, max_position_embeddings=8192)
+    ran = command("verify", model, "-tp", 3, "--dtype", "bfloat16")
+    assert ran.code == 0 and "TP 3 ran compiled" in ran.out and "6,007" in ran.out
+    assert "Eager TP 1: long prefill again, for the rounding noise" in ran.err
+
+
+@pytest.mark.slow
+def test_quantized_activations_are_judged_by_their_own_noise(command, before_each_engine):
     model = quantized(tiny("llama", **WIDE_HEADS, head_dim=128), "ct_fp8_channel")
     ran = command("verify", model, "-tp", 3, "--simulate", "H100")
     assert ran.code == 0 and "Rounding alone" in ran.out
-    monkeypatch.setattr(compare, "run", shifted_by(shift_columns))
-    assert command("verify", model, "-tp", 3, "--simulate", "H100").code == 1
-
-
-def shifted_by(shift):
-    def run(*args):
-        shift()
-        return compare.run(*args)  # the rank's own, which is not patched
-
-    return run
+    before_each_engine(partial(shift_heads, 1))
+    ran = command("verify", model, "-tp", 3, "--simulate", "H100")
+    assert ran.code == 1 and "model.layers.1, from its self_attn on" in ran.out
 
 
 @pytest.mark.slow
 def test_low_precision_matches_within_its_rounding_noise(command):
-    ran = command("verify", tiny("llama"), "-tp", 3, "--against-tp", 2, "--dtype", "bfloat16")
+    flags = "--against-tp", 2, "--dtype", "bfloat16", "--no-enable-prefix-caching"
+    ran = command("verify", tiny("llama"), "-tp", 3, *flags)
     assert ran.code == 0 and "Rounding alone" in ran.out and "TP 3 matches TP 2" in ran.out
+    assert "a hit is not verified" in ran.out
 
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
-    "shift, dtype", [(shift_columns, "float32"), (shift_columns, "bfloat16"), (shift_heads, "bfloat16")]
+    ("shift", "part", "flags"),
+    [
+        (shift_columns, "mlp", []),
+        (shift_columns, "mlp", ["--dtype", "bfloat16"]),
+        (shift_heads, "self_attn", ["--dtype", "bfloat16", "--against-tp", 2]),
+        (shift_heads, "self_attn", ["-dp", 2]),
+    ],
 )
-def test_a_span_shifted_by_one_unit_is_a_mismatch(command, monkeypatch, shift, dtype):
-    monkeypatch.setattr(compare, "run", shifted_by(shift))
-    ran = command("verify", tiny("llama"), "-tp", 3, "--dtype", dtype)
-    assert ran.code == 1 and "Mismatch" in ran.error
+@pytest.mark.exhaustive_after(1)
+def test_a_span_shifted_by_one_unit_is_traced_to_its_layer(command, before_each_engine, shift, part, flags):
+    before_each_engine(partial(shift, 2))
+    model = tiny("qwen3_moe" if "-dp" in flags else "llama")
+    ran = command("verify", model, "-tp", 3, "--json", "--hf-token", "hf_secret", *flags)
+    result = json.loads(ran.out)
+    assert ran.code == 1 and "Mismatch" in ran.error and result["matches"] is False
+    assert result["first_difference"]["layer"] == "model.layers.2"
+    assert result["first_difference"]["part"] == f"model.layers.2.{part}"
+    assert "hf_secret" not in ran.out and "Infinity" not in ran.out
+    assert result["machine"]["gpus"] == [] and "vllm" in result["machine"]["versions"]
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_tower_shows_in_the_image_alone(command, before_each_engine):
+    before_each_engine(partial(spoil_output, "blocks.1.mlp.linear_fc2"))
+    ran = command("verify", tiny("qwen3_vl", num_hidden_layers=1), "-tp", 3)
+    assert [row[0] for row in table(ran.out, "Cached") if row[-1] == "NO"] == ["image"]
+    assert ran.code == 1 and "visual.blocks.1, from its mlp on" in ran.out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_fault_in_decoding_shows_in_low_precision(command, before_each_engine):
+    before_each_engine(partial(spoil_output, "layers.1.mlp.down_proj", lambda output: output.shape[-2] <= 3))
+    ran = command("verify", tiny("llama"), "-tp", 3, "--dtype", "bfloat16")
+    assert [row[0] for row in table(ran.out, "Cached") if row[-1] == "NO"] == ["decode"]
+    assert "model.layers.1, from its mlp on" in ran.out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_fault_in_compiled_code_alone(command, before_each_engine):
+    def spoil():
+        import torch
+
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+        spoil_output("down_proj", lambda output: torch.compiler.is_compiling())
+
+    before_each_engine(spoil)
+    ran = command("verify", tiny("llama", num_hidden_layers=1), "-tp", 3, "--no-enforce-eager")
+    assert ran.code == 1 and "No layer differs" in ran.out and "compilation or CUDA graphs" in ran.out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_audio(command):
+    ran = command("verify", "openai/whisper-tiny", "-tp", 4, "--json")
+    assert ran.code == 0 and [case["name"] for case in json.loads(ran.out)["cases"]] == ["audio"]
+
+
+def test_layers_are_compared_as_copies_or_as_parts_and_after_unequal_prefix_hits():
+    first, second = (layers.Output(name, name, 0, 8) for name in ("first", "second"))
+    rows = numpy.random.default_rng(0).uniform(1, 2, (6, 5))
+    reference = [layers.Trace(0, [{first: rows, second: rows}])]
+
+    def difference(*ranks):
+        other = layers.Trace(2, [{first: rows[2:] / 2, second: rank[2:]} for rank in ranks])
+        return layers.first_difference(reference, [other], None)
+
+    assert difference(rows, rows) is None
+    assert difference(rows, rows * 1.01).layer == difference(rows, rows * numpy.nan).layer == "second"
+
+
+def test_options_are_published_without_secrets(cpu):
+    flags = [
+        *("--hf-tok", "secret", "--api-key", "secret", "--download-dir", "/secret", "-dcp", "2"),
+        *("--model-loader-extra-config", '{"url": "https://a:secret@b", "api_key": 12345}'),
+        *("--attention-backend", "FLASH_ATTN", "-cc", '{"cudagraph_mode": "FULL", "cache_dir": "/secret"}'),
+    ]
+    (options,) = cpu.run(lambda: public.options(serve_flags.engine_options("model", flags, {})), 1)
+    assert "secret" not in json.dumps(options) and "12345" not in json.dumps(options)
+    assert options["decode_context_parallel_size"] == 2 and options["attention_backend"] == "FLASH_ATTN"
+    assert options["compilation_config"]["cudagraph_mode"] == "FULL"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "mixtral"])
+@pytest.mark.exhaustive_after(1)
 def test_the_first_layers_run_and_the_checkpoint_is_unchanged(command, family):
     folder = Path(tiny(family))
     before = {file: file.read_bytes() for file in folder.iterdir()}
@@ -132,7 +304,7 @@ def test_a_model_too_large_for_the_machine_is_refused_before_its_weights_are_nee
 
 
 def test_a_model_too_large_for_one_gpu_fits_against_two():
-    needs = footprint.Footprint("bfloat16", None, weights=131 << 30, host_memory=0)
+    needs = Footprint("bfloat16", None, weights=131 << 30, host_memory=0)
     needs.require_gpus(2, 80 << 30)
     with pytest.raises(Failure, match="--against-tp"):
         needs.require_gpus(1, 80 << 30)

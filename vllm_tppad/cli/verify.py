@@ -1,6 +1,10 @@
 """`vllm-tppad verify`: run the real engine at two tensor-parallel sizes and compare what they compute."""
 
+import json
+import os
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +13,6 @@ import typer
 from vllm_tppad.cli import common
 from vllm_tppad.tools import machine, models
 from vllm_tppad.tools.errors import Failure
-from vllm_tppad.tools.text import size
 
 
 def verify(
@@ -33,6 +36,10 @@ def verify(
     simulate: Annotated[
         str | None, typer.Option(metavar="GPU", help="Run vLLM's code for this GPU, on the host.")
     ] = None,
+    share_gpu: Annotated[
+        bool, typer.Option("--share-gpu", help="Put all ranks on one GPU. This has never run on one.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the GPUs and versions.")] = False,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
@@ -41,52 +48,61 @@ def verify(
 ) -> None:
     """Run a model at TP N and at one rank, and compare the outputs.
 
-    It runs on GPUs if there are enough, else on CPU ranks. Any other flags are those of `vllm serve`.
-    Exits with 0 if the outputs match, 1 if they do not, and 2 if they could not be compared.
+    If there are enough GPUs, it runs on them as `vllm serve` would, and else on CPU ranks. Any other
+    flags are those of `vllm serve`. Exits with 0 if the outputs match, 1 if they do not, and 2 if
+    they could not be compared.
     """
-    from vllm_tppad.tools.verify import compare, run
+    from huggingface_hub.utils import disable_progress_bars
+
+    from vllm_tppad.cli import verify_report
+    from vllm_tppad.nogpu import engine
+    from vllm_tppad.tools.verify import run, venue
     from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
-    if tp == against_tp and not context.args:
+    if tp == against_tp and not (context.args or any(map(os.environ.get, engine.SPLITTING_VARIABLES))):
         raise Failure(f"-tp and --against-tp are both {tp}, which leaves nothing to compare.")
-    venue = run.choose_venue(cpu, simulate, max(tp, against_tp))
+    where = venue.choose(cpu, simulate, share_gpu, max(tp, against_tp))
+    disable_progress_bars()
     with (
         models.resolve(name, revision) as model,
-        machine.launch(venue.platform, verbose) as launcher,
+        machine.launch(where.platform, verbose) as launcher,
         tempfile.TemporaryDirectory() as folder,
     ):
-        checkpoint = Checkpoint(model, layers, Path(folder))
         with common.progress() as step:
             step("Importing vLLM and sizing the model")
+            checkpoint = Checkpoint(model, layers, Path(folder))
             verification = run.Verification(
-                launcher, venue, checkpoint, tp, against_tp, context.args, dtype, trust_remote_code
+                launcher, where, checkpoint, tp, against_tp, context.args, dtype, trust_remote_code
             )
-        checkpoint.fetch_weights()
-        needs, part = verification.footprint, f"the first {layers} layers of " if layers else ""
-        print(f"Running {part}{name} in {needs.dtype} on {venue.description}.")
-        print(
-            needs.layout or f"Stock vLLM splits it evenly at TP {tp}, so the plugin lays nothing out.",
-            flush=True,
-        )
+        with _download_bar() as on_bytes:
+            checkpoint.fetch_weights(on_bytes)
+        if not as_json:
+            print(verify_report.introduction(name, layers, verification), flush=True)
         with common.progress() as step:
-            reference, split = verification.run(step)
+            outcome = verification.run(tolerance, step)
 
-    for change in split.corrections:
-        print(change)
-    results = (against_tp, reference.result), (tp, split.result)
-    print(f"\nPrompt: {verification.prompts[0]!r}")
-    for ranks, result in results:
-        print(f"  TP {ranks}: {result.texts[0] or result.tokens[0]!r}")
-    common.print_table(
-        ("TP", "Rank", "Weights", f"KV tokens in {size(needs.kv_bytes)}"),
-        (
-            (ranks, rank, size(weights), f"{result.kv_tokens:,}")
-            for ranks, result in results
-            for rank, weights in enumerate(result.weight_bytes)
-        ),
-    )
-    matches, evidence = compare.judge(reference, split, tolerance)
-    print(evidence, flush=True)
-    if not matches:
+    if as_json:
+        print(json.dumps(verify_report.data(name, layers, verification, outcome), indent=2), flush=True)
+    else:
+        verify_report.show(verification, outcome)
+    if outcome.search:
         raise Failure(f"Mismatch: TP {tp} does not compute what TP {against_tp} does.", code=1)
-    print(f"TP {tp} matches TP {against_tp}.")
+    if not as_json:
+        print(f"TP {tp} matches TP {against_tp}.")
+
+
+@contextmanager
+def _download_bar() -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the bytes so far and in all. A terminal shows a bar once it is called."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Downloading the weights", visible=False)
+
+        def update(done: int, total: int) -> None:
+            bar.update(task, completed=max(done, bar.tasks[0].completed), total=total, visible=True)
+
+        yield update

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
+from vllm_tppad import envs
 from vllm_tppad.nogpu import failures
 from vllm_tppad.nogpu.launcher import Launcher
 
@@ -30,16 +31,27 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 64 << 20,
 }
 
+# How the names begin of the options that spread a model over ranks, and of those that need them.
 _SPLITTING = (
     "pipeline_parallel_size",
-    "data_parallel_size",
+    "data_parallel_",
     "decode_context_parallel_size",
+    "dcp_",
     "prefill_context_parallel_size",
+    "cp_kv_cache_interleave_size",
     "enable_expert_parallel",
+    "enable_elastic_ep",
     "enable_eplb",
+    "eplb_config",
+    "all2all_",
+    "enable_dbo",
+    "dbo_",
+    "ubatch_size",
+    "enable_hc_sp",
     "enable_batch_sharded_sampling",
     "distributed_executor_backend",
 )
+SPLITTING_VARIABLES = ("VLLM_TPPAD_SHARES", envs.ALL_REDUCE)
 
 _started: list["LLM"] = []  # kept until the launcher kills the process, which is quicker than a shutdown
 
@@ -85,7 +97,16 @@ def run(
 
 def unsplit(options: Mapping[str, Any]) -> dict[str, Any]:
     """Without the options that spread a model over ranks: those of the run to compare with."""
-    return {name: value for name, value in options.items() if name not in _SPLITTING}
+    kept = {name: value for name, value in options.items() if not name.startswith(_SPLITTING)}
+    if draft := kept.get("speculative_config"):
+        kept["speculative_config"] = {k: v for k, v in draft.items() if k != "draft_tensor_parallel_size"}
+    return kept
+
+
+def unsplit_environment() -> None:
+    """In a launcher's process: likewise for the plugin's variables."""
+    for name in SPLITTING_VARIABLES:
+        os.environ.pop(name, None)
 
 
 def start(model: str | os.PathLike[str], **options: Any) -> "LLM":
@@ -94,7 +115,7 @@ def start(model: str | os.PathLike[str], **options: Any) -> "LLM":
 
     if (world := int(os.environ["WORLD_SIZE"])) > 1:
         tp = world // options.get("data_parallel_size", 1)
-        options = {"tensor_parallel_size": tp, "distributed_executor_backend": "external_launcher", **options}
+        options = {"tensor_parallel_size": tp, **options, "distributed_executor_backend": "external_launcher"}
     with _forked_workers(), failures.own_error():
         _started.append(LLM(os.fspath(model), **{**DEFAULTS, **options}))
     return _started[-1]
@@ -123,11 +144,11 @@ def generate(
     completions = [request.outputs[0] for request in requests]
     return Result(
         prompt_tokens=[list(r.prompt_token_ids) for r in requests],
-        prompt_logprobs=[_logprobs(r.prompt_token_ids, r.prompt_logprobs or []) for r in requests],
+        prompt_logprobs=[logprobs_of(r.prompt_token_ids, r.prompt_logprobs or []) for r in requests],
         tokens=[list(c.token_ids) for c in completions],
-        logprobs=[_logprobs(c.token_ids, c.logprobs) for c in completions],
+        logprobs=[logprobs_of(c.token_ids, c.logprobs) for c in completions],
         texts=[c.text for c in completions],
-        weight_bytes=_weight_bytes(llm),
+        weight_bytes=weight_bytes(llm),
         kv_tokens=config.cache_config.kv_cache_size_tokens or 0,
     )
 
@@ -145,7 +166,7 @@ def gaps(a: Sequence[Sequence[float]], b: Sequence[Sequence[float]]) -> list[flo
     return [math.inf if math.isnan(x - y) else abs(x - y) for x, y in pairs]
 
 
-def _logprobs(tokens: Sequence[int], steps: Sequence[Any]) -> list[float]:
+def logprobs_of(tokens: Sequence[int], steps: Sequence[Any]) -> list[float]:
     return [step[token].logprob for token, step in zip(tokens, steps, strict=False) if step is not None]
 
 
@@ -153,7 +174,7 @@ def _parameter_bytes(model: Any) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def _weight_bytes(llm: "LLM") -> list[int]:
+def weight_bytes(llm: "LLM") -> list[int]:
     from torch import distributed
 
     sizes = llm.apply_model(_parameter_bytes)

@@ -20,6 +20,7 @@ from vllm_tppad.nogpu.progress import STEP
 
 Result = TypeVar("Result")
 Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, str]]
+OnStep = Callable[[str], None]
 
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _ONE_MACHINE = {
@@ -27,6 +28,10 @@ _ONE_MACHINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+
+
+def _ignore(step: str) -> None:
+    pass
 
 
 class RankTraceback(Exception):
@@ -67,9 +72,17 @@ class Launcher:
             )
 
     def run(
-        self, function: Callable[..., Result], ranks: int, *args: Any, env: Mapping[str, str] | None = None
+        self,
+        function: Callable[..., Result],
+        ranks: int,
+        *args: Any,
+        env: Mapping[str, str] | None = None,
+        on_step: OnStep = _ignore,
     ) -> list[Result]:
-        """`function(*args)` on each rank of a new world, as under torchrun. The first error ends them all."""
+        """`function(*args)` on each rank of a new world, as under torchrun. The first error ends them all.
+
+        Rank 0's calls of `progress.report` go to `on_step`.
+        """
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         world = {
@@ -79,12 +92,11 @@ class Launcher:
             **(env or {}),
         }
         calls = [(function, args, {**world, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(ranks)]
-        return self._results(calls)
+        return self._results(calls, on_step)
 
-    def watch(self, function: Callable[[], Result], on_step: Callable[[str], None]) -> Result:
+    def watch(self, function: Callable[[], Result], on_step: OnStep) -> Result:
         """`function()` in one process, whose calls of `progress.report` go to `on_step`."""
-        with self._process((function, (), {})) as pipe:
-            return _receive(pipe, on_step)
+        return self._results([(function, (), {})], on_step)[0]
 
     def map(
         self,
@@ -110,13 +122,17 @@ class Launcher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _results(self, calls: Sequence[Call]) -> list[Any]:
+    def _results(self, calls: Sequence[Call], on_step: OnStep = _ignore) -> list[Any]:
         with contextlib.ExitStack() as processes:
             pipes = [processes.enter_context(self._process(call)) for call in calls]
             results: dict[Any, Any] = {}
             while waiting := [pipe for pipe in pipes if pipe not in results]:
-                ready = wait(waiting)[0]
-                results[ready] = _receive(pipes[pipes.index(ready)])  # type: ignore[arg-type]
+                ready: Any = wait(waiting)[0]
+                value, is_step = _receive(ready)
+                if not is_step:
+                    results[ready] = value
+                elif ready is pipes[0]:
+                    on_step(value)
             return [results[pipe] for pipe in pipes]
 
     @contextlib.contextmanager
@@ -127,7 +143,7 @@ class Launcher:
         with ours:
             with theirs, contextlib.suppress(BrokenPipeError):  # a dead parent shows in the next line
                 socket.send_fds(self._control, [b"."], [theirs.fileno(), *streams])
-            group = _receive(ours)
+            group, _ = _receive(ours)
             try:
                 ours.send((os.getcwd(), sys.path, dict(env), cloudpickle.dumps((function, args))))
                 yield ours
@@ -136,16 +152,14 @@ class Launcher:
                     os.killpg(group, signal.SIGKILL)
 
 
-def _receive(pipe: Connection, on_step: Callable[[str], None] = lambda step: None) -> Any:
+def _receive(pipe: Connection) -> tuple[Any, bool]:
+    """The next message, and whether it is only news of progress."""
     try:
         value, traceback = pickle.loads(pipe.recv_bytes())
-        while traceback == STEP:
-            on_step(value)
-            value, traceback = pickle.loads(pipe.recv_bytes())
     except (EOFError, ConnectionError):
         raise ChildProcessError(
             "A rank's process died: it crashed, or the machine ran out of memory."
         ) from None
-    if traceback:
+    if traceback not in (None, STEP):
         raise value from RankTraceback(traceback)
-    return value
+    return value, traceback == STEP

@@ -1,8 +1,9 @@
 """A temporary folder that stands for a checkpoint, or for its first layers. The checkpoint is only read."""
 
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _TOKENIZERS = ("tokenizer*", "tekken.json", "vocab.*")
 _DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
+
+OnBytes = Callable[[int, int], None]  # of a download: so far, and in all
 
 
 class Checkpoint:
@@ -39,13 +42,13 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZERS)
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self, on_bytes: OnBytes | None = None) -> None:
         """Download only the files that hold the chosen layers."""
-        link(self._fetch(self.shards), self.folder, self.config)
+        link(self._fetch(self.shards, on_bytes), self.folder, self.config)
         if missing := [shard for shard in self.shards if not (self.folder / shard).exists()]:
             raise Failure(f"verify runs the model, so it needs its weights, and {missing[0]} is missing.")
 
-    def _fetch(self, patterns: list[str]) -> Path:
+    def _fetch(self, patterns: list[str], on_bytes: OnBytes | None = None) -> Path:
         if not self.model.on_hub:
             return Path(self.model.location)
         from huggingface_hub import snapshot_download
@@ -57,8 +60,24 @@ class Checkpoint:
                 revision=self.model.revision,
                 allow_patterns=patterns,
                 ignore_patterns=ignored,
+                tqdm_class=_reporting(on_bytes) if on_bytes else None,
             )
         )
+
+
+def _reporting(on_bytes: OnBytes) -> Any:
+    """A progress bar for the hub's library that draws nothing."""
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    class Reporting(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"file": io.StringIO()})
+
+        def display(self, *args: Any, **kwargs: Any) -> None:
+            if self.unit == "B" and self.total:
+                on_bytes(self.n, self.total)
+
+    return Reporting
 
 
 def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from vllm_tppad.layout import messages
 from vllm_tppad.patches.config.metadata import layout_of
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.text import size
+from vllm_tppad.tools.verify import shared_gpu
 
 _PROCESS = 400 << 20  # a forked CPU rank's own memory
 _LOADING = 1.15  # room for the tensors in flight
-_GPU_SHARE = 0.9
+GPU_SHARE = 0.9
 _VALUES_PACKED = {"torch.int32": 8, "torch.uint8": 2, "torch.int8": 1, "torch.float8_e4m3fn": 1}  # at most
 
 
@@ -24,14 +25,30 @@ class Footprint:
     workers: int = 1  # of one replica, at the size to verify
     replicas: int = 1
     given_kv_bytes: int | None = None
+    token_bytes: int = 0  # in the cache of one rank that holds all heads, at most
+    longest: int = 0  # tokens in a request
+    whole_bytes: int = 0  # of the weights, those that every rank holds
+    # As `vllm serve` would set them:
+    max_model_len: int = 0
+    max_num_batched_tokens: int = 0
+    max_num_seqs: int = 0
+    chunks_any_prompt: bool = True  # or else a step must hold a whole prompt, or a whole image
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.replicas
 
     @property
     def kv_bytes(self) -> int:
-        """For each rank: enough for the short prompts of `verify`."""
-        return self.given_kv_bytes or max(256 << 20, self.weights // 40)
+        """For each rank: enough for the prompts of `verify`."""
+        return self.given_kv_bytes or max(256 << 20, self.weights // 40, 2 * self.longest * self.token_bytes)
+
+    def weights_on(self, ranks: int) -> int:
+        """On all of them together."""
+        return self.replicas * self.weights + (ranks - self.replicas) * self.whole_bytes
 
     def require_host(self, ranks: int) -> None:
-        needed = self.replicas * self.weights * _LOADING + ranks * (_PROCESS + self.kv_bytes)
+        needed = self.weights_on(ranks) * _LOADING + ranks * (_PROCESS + self.kv_bytes)
         if needed > self.host_memory:
             raise Failure(
                 f"Too large for this machine: {ranks} ranks in {self.dtype} need about {size(needed)}, "
@@ -39,15 +56,27 @@ class Footprint:
             )
 
     def require_gpus(self, ranks: int, memory: int | None) -> None:
-        needed, memory = self.weights / ranks + self.kv_bytes, memory or self.host_memory
-        if needed > memory * _GPU_SHARE:
+        needed = self.whole_bytes + (self.weights - self.whole_bytes + self.kv_bytes) / ranks
+        memory = memory or self.host_memory
+        if needed > memory * GPU_SHARE:
             raise Failure(
                 f"Too large for these GPUs: at TP {ranks} each needs about {size(needed)} "
                 f"of its {size(memory)}. Try --layers 2, or a larger --against-tp."
             )
 
+    def kv_bytes_on_one_gpu(self, ranks: int, memory: int | None) -> int:
+        """For each of the ranks that share it. It is fixed, since none can measure what it alone takes."""
+        memory = memory or self.host_memory
+        needed = self.weights_on(ranks) + ranks * (shared_gpu.WORKING_MEMORY + self.kv_bytes)
+        if needed > memory * shared_gpu.MEMORY_SHARE:
+            raise Failure(
+                f"Too large to share this GPU: {ranks} ranks need about {size(needed)}, and may take "
+                f"{size(memory * shared_gpu.MEMORY_SHARE)}. Try --layers 2, or fewer ranks."
+            )
+        return self.kv_bytes
 
-def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
+
+def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> Footprint:
     """In a launcher's process: check the config at `tp`, and build the whole model on the meta device."""
     import torch
     from vllm.config import set_current_vllm_config
@@ -58,13 +87,17 @@ def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     from vllm_tppad.nogpu.dry.build import cap_memory, configure
-    from vllm_tppad.nogpu.engine import unsplit
+    from vllm_tppad.nogpu.engine import unsplit, unsplit_environment
 
     options = pickle.loads(pickled)
-    split = configure(folder, tp, **options)
-    layout = layout_of(split.model_config)
+    if options.get("nnodes", 1) > 1:
+        raise Failure("--nnodes asks for several machines, and this command runs on one.")
+    split = configure(folder, tp, **options | (shared_gpu.EXECUTOR if on_one_gpu else {}))
+    layout, scheduler = layout_of(split.model_config), split.scheduler_config
+    unsplit_environment()
     config = configure(folder, 1, **unsplit(options))
-    dtype: torch.dtype = config.model_config.dtype
+    model = config.model_config
+    dtype: torch.dtype = model.dtype
     if current_platform.device_type == "cpu":  # CUDA reserves far more address space than it uses
         cap_memory()
     with set_current_vllm_config(config):
@@ -72,6 +105,7 @@ def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
         with set_default_torch_dtype(dtype), torch.device("meta"):
             parameters = list(initialize_model(config).parameters())
     dequantized = sum(p.numel() * _VALUES_PACKED.get(str(p.dtype), 0) for p in parameters) * dtype.itemsize
+    head_bytes = 2 * model.get_head_size() * dtype.itemsize
     return Footprint(
         dtype=str(dtype).removeprefix("torch."),
         layout=messages.summary(layout) if layout else None,
@@ -80,4 +114,11 @@ def measure(folder: Path, tp: int, pickled: bytes) -> Footprint:
         replicas=options.get("data_parallel_size", 1),
         given_kv_bytes=options.get("kv_cache_memory_bytes"),
         host_memory=get_available_memory(),
+        token_bytes=model.get_total_num_hidden_layers()
+        * model.get_num_kv_heads(config.parallel_config)
+        * head_bytes,
+        max_model_len=model.max_model_len,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        max_num_seqs=scheduler.max_num_seqs,
+        chunks_any_prompt=scheduler.enable_chunked_prefill and not model.supports_multimodal_inputs,
     )

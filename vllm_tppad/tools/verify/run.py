@@ -1,45 +1,36 @@
-"""The steps of `verify`: choose where to run, size the model, then run it at both sizes."""
+"""The steps of `verify`: size the model, run it at both sizes, and look for the cause of a mismatch."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from vllm_tppad import gpus, nogpu
-from vllm_tppad.nogpu import engine
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine, serve_flags
-from vllm_tppad.tools.errors import Failure
-from vllm_tppad.tools.verify import compare, footprint
+from vllm_tppad.tools.errors import one_line
+from vllm_tppad.tools.verify import cases, compare, footprint, layers, public, session
 from vllm_tppad.tools.verify.checkpoint import Checkpoint
+from vllm_tppad.tools.verify.venue import Venue
 
-QUESTION = "The capital of France is"
-PASSAGE = (
-    "Three porters had to carry eight crates up to the observatory, and eight does not divide by three. "
-    "The youngest proposed adding an empty crate, so that each would have the same number. The eldest said "
-    "that nobody should climb a hill with an empty box. So on Monday she took two and the others three, on "
-    "Tuesday the turn passed on, and by the end of the week their backs ached equally. The astronomer, who "
-    "only counted lenses, found 8 x 12 = 96 of them every evening and never learned who had carried which."
-)
+Result = TypeVar("Result")
+
+_ENVIRONMENT = {"TRITON_F32_DEFAULT": "ieee"}  # on a GPU, Triton would round float32 products to 19 bits
 
 
 @dataclass(frozen=True)
-class Venue:
-    platform: str | None  # None for this machine's real GPUs
-    description: str
+class Search:
+    """For the first layer that differs."""
+
+    case: str
+    found: layers.Difference | None
+    error: str | None = None  # if the reruns failed
 
 
-def choose_venue(cpu: bool, simulate: str | None, ranks: int) -> Venue:
-    if cpu and simulate is not None:
-        raise Failure("--cpu and --simulate are two ways to run without GPUs. Choose one.")
-    if simulate is not None:
-        gpu = gpus.find(simulate)
-        return Venue(nogpu.SIMULATED + gpu.name, f"simulated {gpu.name} GPUs")
-    if cpu:
-        return Venue(nogpu.CPU, "CPU ranks")
-    found = machine.local_gpus()
-    if len(found) < ranks:
-        return Venue(nogpu.CPU, f"CPU ranks (GPUs here: {len(found)})")
-    name, _ = found[0]
-    return Venue(None, f"{name} GPUs")
+@dataclass(frozen=True)
+class Outcome:
+    reference: session.Run
+    split: session.Run
+    verdicts: list[compare.Verdict]
+    search: Search | None  # None if the runs match
 
 
 class Verification:
@@ -56,39 +47,73 @@ class Verification:
         dtype: str | None,
         trust_remote_code: bool,
     ) -> None:
-        self.launcher, self.folder, self.tp, self.against_tp = launcher, checkpoint.folder, tp, against_tp
-        self.prompts = (QUESTION, PASSAGE) if checkpoint.has_tokenizer else engine.PROMPTS
+        self.launcher, self.venue = launcher, venue
+        folder, shared = str(checkpoint.folder), venue.kind == "shared gpu"
         defaults: dict[str, Any] = {
-            **engine.DEFAULTS,
-            **checkpoint.options,
             "dtype": dtype or ("float32" if venue.platform else "auto"),
-            "block_size": engine.DEFAULTS["block_size"] if venue.platform == nogpu.CPU else None,
-            "kv_cache_memory_bytes": None,
+            "enforce_eager": venue.platform is not None,
             "trust_remote_code": trust_remote_code,
-            "language_model_only": True,
+            "language_model_only": not checkpoint.has_tokenizer,
             "skip_tokenizer_init": not checkpoint.has_tokenizer,
         }
-        (self.options,) = launcher.run(serve_flags.engine_options, 1, str(self.folder), flags, defaults)
-        (self.footprint,) = launcher.run(footprint.measure, 1, self.folder, tp, self.options)
-        self.ranks = self.footprint.workers * self.footprint.replicas
-        if venue.platform:
-            self.footprint.require_host(max(self.ranks, against_tp))
-            return
-        found = machine.local_gpus()
-        if self.ranks > len(found):
-            raise Failure(
-                f"These flags need {self.ranks} GPUs, and there are {len(found)}. Pass --simulate or --cpu."
-            )
-        _, memory = found[0]
-        self.footprint.require_gpus(min(tp, against_tp), memory)
+        (options,) = launcher.run(serve_flags.engine_options, 1, folder, flags, defaults)
+        (self.public_options,) = launcher.run(public.options, 1, options)
+        (needs,) = launcher.run(footprint.measure, 1, checkpoint.folder, tp, options, shared)
+        lengths = venue.lengths.within(needs.max_model_len)
+        self.footprint = needs = replace(needs, longest=lengths.longest)
+        settings = venue.settings(needs, tp, against_tp) | checkpoint.options | {"enable_trace_replay": True}
+        self.split = session.Job(folder, tp, options, settings, lengths, needs.ranks * shared)
+        self.reference = replace(
+            self.split, tp=against_tp, ranks_on_one_gpu=against_tp * shared, is_reference=True
+        )
 
-    def run(self, step: machine.Step) -> tuple[compare.Run, compare.Run]:
-        """The reference, and the run to judge."""
-        job = str(self.folder), self.prompts, self.options, self.footprint
-        step(f"Running TP {self.against_tp}")
-        (reference,) = self.launcher.run(compare.run, 1, *job, self.against_tp, True)
-        step(f"Running TP {self.tp}")
+    def run(self, tolerance: float | None, step: machine.Step) -> Outcome:
+        reference, *_ = self._call(session.score, self.reference, step, {})
+        noise = self._noise(reference, step) if reference.rounds_coarsely else None
+        split, *_ = self._call(session.score, self.split, step, {})
+        verdicts = compare.judge(reference.answers, split.answers, noise, tolerance)
+        failed = [verdict.name for verdict in verdicts if not verdict.matches]
+        failed.sort(key=lambda name: name == cases.GREEDY)  # its tokens are not fixed
+        search = self._search(failed[0], reference.rounds_coarsely, step) if failed else None
+        return Outcome(reference, split, verdicts, search)
+
+    def _noise(self, reference: session.Run, step: machine.Step) -> compare.Gaps:
+        if reference.disturbed is None:
+            eager = {"enforce_eager": True}
+            (reference,) = self._call(
+                session.score, self.reference, lambda what: step(f"Eager {what}"), eager
+            )
+        assert reference.disturbed
+        return compare.gaps(reference.answers, reference.disturbed)
+
+    def _search(self, case: str, with_noise: bool, step: machine.Step) -> Search:
+        def searching(what: str) -> None:
+            step(f"Looking for the first layer that differs. {what}")
+
+        try:
+            ((reference, *disturbed),) = self._call(
+                session.trace, self.reference, searching, case, with_noise
+            )
+            processes = self._call(session.trace, self.split, searching, case, False)
+        except Exception as error:  # the mismatch stands, and the error is reported with it
+            return Search(case, None, one_line(error))
+        first_replica = [traces for (traces,) in processes[: self.footprint.workers]]
+        split = [
+            replace(traces[0], ranks=[rank for trace in traces for rank in trace.ranks])
+            for traces in zip(*first_replica, strict=True)
+        ]
+        return Search(case, layers.first_difference(reference, split, disturbed[0] if disturbed else None))
+
+    def _call(
+        self, function: Callable[..., Result], job: session.Job, step: machine.Step, *args: Any
+    ) -> list[Result]:
         # An engine without a server has data parallelism only as one process for each rank.
-        processes = self.ranks if self.footprint.replicas > 1 else 1
-        split, *_ = self.launcher.run(compare.run, processes, *job, self.tp, False)
-        return reference, split
+        processes = self.footprint.ranks if self.footprint.replicas > 1 and not job.is_reference else 1
+        return self.launcher.run(
+            function,
+            processes,
+            job,
+            *args,
+            env=_ENVIRONMENT,
+            on_step=lambda what: step(f"TP {job.tp}: {what}"),
+        )
