@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_tppad.cli import bench, check, drift, plan, repeats, verify
+from vllm_tppad.cli import bench, check, drift, gpu_report, plan, repeats, verify
 from vllm_tppad.tools.errors import Failure, one_line
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
 )
 for command in (plan.plan, check.check, verify.verify):  # each passes the flags that it does not know to vLLM
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
-for own in (bench.bench, drift.drift):
+for own in (bench.bench, gpu_report.gpu_report, drift.drift):
     app.command()(own)
 
 

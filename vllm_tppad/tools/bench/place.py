@@ -27,10 +27,7 @@ class Place:
             platform, device = nogpu.CPU, "CPU ranks"
         else:
             platform, device = None, found[0][0]
-        try:
-            gpu = machine.choose_gpu(gpu_name or simulate, None)
-        except Failure:  # only for this machine's GPU; a name that the user gave is refused
-            gpu = None
+        gpu = known_gpu(gpu_name or simulate)
         return cls(platform, f"{device} (GPUs here: {len(found)})", device, gpu)
 
     @property
@@ -40,3 +37,11 @@ class Place:
     @property
     def gpu_name(self) -> str | None:
         return f"{self.gpu.name} GPUs on {self.gpu.interconnect}" if self.gpu else None
+
+
+def known_gpu(name: str | None) -> Gpu | None:
+    """None for a GPU of this machine's that is not in the table. A name that the user gave must be."""
+    try:
+        return machine.choose_gpu(name, None)
+    except Failure:
+        return None

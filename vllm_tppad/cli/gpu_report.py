@@ -1,0 +1,77 @@
+"""`vllm-tppad gpu-report`: run every check that needs a GPU, and write one report."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vllm_tppad.cli import common
+from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench.request import LONGEST_TIMEOUT, names
+from vllm_tppad.tools.errors import Failure
+
+
+def gpu_report(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("tppad-gpu-report.json"),
+    only: Annotated[str | None, typer.Option(metavar="NAMES", help="Only these, such as tp3,bench.")] = None,
+    skip: Annotated[str | None, typer.Option(metavar="NAMES", help="Not these.")] = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=LONGEST_TIMEOUT, metavar="SECONDS", help="For each check.")
+    ] = 1800,
+    just_list: Annotated[
+        bool, typer.Option("--list", help="Show each check's command, and run nothing.")
+    ] = False,
+    simulate: Annotated[
+        str | None, typer.Option(metavar="GPU", help="Rehearse on three simulated GPUs of this name.")
+    ] = None,
+) -> None:
+    """Run every check that needs a GPU, and write one report.
+
+    It downloads small models, and skips what this machine lacks. Exits with 0 if all that ran passed,
+    1 if one failed, and 2 if one could not finish or none ran.
+    """
+    from vllm_tppad.tools.gpu_report import checks, run
+
+    here = checks.Machine.here(simulate)
+    known = {check.name: check for check in checks.all_checks(here.count)}
+    if unknown := [name for name in names(only) + names(skip) if name not in known]:
+        raise Failure(f"There is no check {unknown[0]!r}. They are {', '.join(known)}.")
+    chosen = [known[name] for name in names(only) or known if name not in names(skip)]
+    if just_list:
+        for check in chosen:
+            reason = here.lacks(check)
+            print(f"{check.name}: {run.command(check, here)}" + (f"\n  Skipped. {reason}" if reason else ""))
+        return
+
+    output, entries = output.expanduser(), list[dict[str, Any]]()
+    report = {"machine": machine.describe(), "simulated": here.simulate, "checks": entries}
+    _write(output, report | {"finished": False})
+    for number, check in enumerate(chosen, 1):
+        with common.progress() as step:
+            if not here.lacks(check):
+                step(f"Running {check.name} ({number} of {len(chosen)})")
+            entries.append(entry := run.run(check, here, timeout))
+        _write(output, report | {"finished": False})  # an interruption loses only the check in progress
+        took = f" ({entry['seconds']} s)" if "seconds" in entry else ""
+        print(f"{check.name}: {entry['status']}{took}. {entry.get('reason', '')}".strip(), flush=True)
+    _write(output, report | {"finished": True})
+
+    counts = Counter(entry["status"] for entry in entries)
+    print(
+        f"\nWrote {output}: {', '.join(f'{count} {status}' for status, count in counts.items())}.", flush=True
+    )
+    if counts[run.FAILED]:
+        raise Failure("A check failed.", code=1)
+    if counts[run.ERROR] or counts[run.TIMED_OUT]:
+        raise Failure("A check could not finish.")
+    if not counts[run.PASSED]:
+        raise Failure("No check ran.")
+
+
+def _write(file: Path, report: dict[str, Any]) -> None:
+    try:
+        file.write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise Failure(f"The report cannot be written to {file}: {error.strerror}.") from error

@@ -1,0 +1,1 @@
+"""What `vllm-tppad gpu-report` runs: every check that needs a GPU."""

@@ -1,0 +1,140 @@
+"""The checks, each a command, and what each needs of the machine. The quickest and most telling come first."""
+
+import importlib.util
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_tppad import envs, gpus
+from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
+from vllm_tppad.tools import machine
+from vllm_tppad.tools.bench.place import known_gpu
+
+COMMAND = "vllm-tppad"
+
+NINE_HEADS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DENSE = "Qwen/Qwen3-0.6B"
+FP8 = "Qwen/Qwen3-0.6B-FP8"
+HYBRID = "Qwen/Qwen3.5-0.8B"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MLA = "deepseek-ai/DeepSeek-V2-Lite-Chat --layers 2"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    line: str  # the command, after `vllm-tppad` or, if it begins with -m, after `python`
+    gpus: int
+    can_share: bool = False  # with too few GPUs, its ranks share one
+    env: dict[str, str] = field(default_factory=dict)
+    generations: tuple[int, ...] = ()  # the major compute capabilities that it is for; any, if empty
+    package: str | None = None
+    needs_multicast: bool = False
+    can_simulate: bool = True
+
+    @property
+    def is_module(self) -> bool:
+        return self.line.startswith("-m ")
+
+
+@dataclass(frozen=True)
+class Machine:
+    count: int
+    gpu: gpus.Gpu | None  # None if there is none, or its name is unknown
+    simulate: str | None = None
+
+    @classmethod
+    def here(cls, simulate: str | None) -> "Machine":
+        if simulate is not None:
+            gpu = gpus.find(simulate)
+            return cls(3, gpu, gpu.name)
+        count = len(machine.local_gpus())
+        return cls(count, known_gpu(None) if count else None)
+
+    def lacks(self, check: Check) -> str | None:
+        """Why it cannot run here. A GPU that is unknown gets to try."""
+        if self.simulate and not check.can_simulate:
+            return "It needs real GPUs."
+        if self.count < (needed := 1 if check.can_share else check.gpus):
+            return (
+                f"It needs {f'{needed} GPUs' if needed > 1 else 'a GPU'}, and this machine has {self.count}."
+            )
+        if self.gpu and check.generations and self.gpu.capability[0] not in check.generations:
+            majors = " or ".join(f"{major}.x" for major in check.generations)
+            return f"It needs compute capability {majors}, which the {self.gpu.name} does not have."
+        if self.gpu and check.needs_multicast and not self.gpu.multicast:
+            return f"It needs multicast on an NVSwitch, which the {self.gpu.name} does not have."
+        if check.package and not importlib.util.find_spec(check.package):
+            return f"It needs the package {check.package}."
+        return None
+
+    def arguments(self, check: Check) -> list[str]:
+        words = shlex.split(check.line)
+        if check.is_module:
+            return words
+        if self.simulate:
+            return [*words, "--simulate", self.simulate, "--json"]
+        return [*words, *["--share-gpu"] * (self.count < check.gpus), "--json"]
+
+
+def all_checks(count: int) -> list[Check]:
+    """For a machine with this many GPUs."""
+    odd = max((size for size in MULTICAST_ALL_REDUCE if size <= count), default=3)
+    multicast = {envs.ALL_REDUCE: "1"}
+    wide = "-tp 1 -dp 3 --enable-expert-parallel"
+    timed, ranks = (NINE_HEADS, 2) if count < 3 else (DENSE, odd)  # uneven either way
+    bench = f"bench {timed} --gpus {ranks} --repeats 1 --timeout 900 --kv-cache-memory-bytes 2048M"
+    return [
+        _verify("tp2", NINE_HEADS, 2),
+        _verify("tp3", DENSE, 3),
+        _verify("float32", DENSE, 3, "--dtype float32 --enforce-eager"),
+        _verify("shares", DENSE, 3, env={"VLLM_TPPAD_SHARES": "3,3,2"}),
+        _verify("dcp", DENSE, 3, "-dcp 3", generations=(8, 9, 10, 12)),
+        _verify("fp8", FP8, 3),
+        _verify("hybrid", HYBRID, 3),
+        _verify("vision", VISION, 2),
+        _verify("experts", EXPERTS, 3),
+        _verify("expert-parallel", EXPERTS, 3, "--enable-expert-parallel"),
+        _verify("mla", MLA, 3),
+        _verify("mla-dcp", MLA, 3, "-dcp 3"),
+        _verify("offloading", DENSE, 3, "--kv-offloading-size 2"),
+        *(
+            _verify(loader, DENSE, 3, f"--load-format {loader}", False, package=loader, can_simulate=False)
+            for loader in ("fastsafetensors", "instanttensor")
+        ),
+        Check("pipeline", f"verify {NINE_HEADS} -tp 2 -pp 2", 4),
+        *(_verify(f"tp{tp}", DENSE, tp, can_share=False) for tp in (5, 6, 7)),
+        Check("data-parallel", f"verify {EXPERTS} {wide}", 3),
+        Check(
+            "deepep",
+            f"verify {MLA} {wide} --all2all-backend deepep_low_latency",
+            3,
+            generations=(9, 10),
+            package="deep_ep",
+            can_simulate=False,
+        ),
+        Check("masked-gemm", f"-m {__package__}.masked_gemm", 1, generations=(9,), can_simulate=False),
+        Check("layer", "-m vllm_tppad.tools.bench.layer", 1, can_simulate=False),
+        Check("bench", f"{bench} --layouts tppad,zero-padded,stock-tp,stock-pp", ranks),
+        Check("bench-dcp", f"{bench} --layouts tppad,tppad-dcp --dcp {ranks}", ranks),
+        Check(
+            "bench-shares",
+            f"{bench} --layouts tppad-shares,stock-uneven-pp --shares {'3,' * (ranks - 1)}2",
+            ranks,
+        ),
+        # Last, since a fault in the multicast kernel could leave a GPU busy.
+        Check("all-reduce", f"bench --all-reduce --gpus {ranks} --timeout 600", ranks),
+        _verify("multicast", DENSE, odd, "", False, env=multicast, needs_multicast=True, can_simulate=False),
+        Check(
+            "bench-multicast",
+            f"{bench} --layouts tppad,tppad-multicast",
+            odd,
+            needs_multicast=True,
+            can_simulate=False,
+        ),
+    ]
+
+
+def _verify(name: str, model: str, tp: int, flags: str = "", can_share: bool = True, **needs: Any) -> Check:
+    return Check(name, f"verify {model} -tp {tp} {flags}", tp, can_share, **needs)
