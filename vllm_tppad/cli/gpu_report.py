@@ -35,7 +35,7 @@ def gpu_report(
     from vllm_tppad.tools.gpu_report import checks, run
 
     here = checks.Machine.here(simulate)
-    known = {check.name: check for check in checks.all_checks(here.count)}
+    known = {check.name: check for check in checks.all_checks(here)}
     if unknown := [name for name in names(only) + names(skip) if name not in known]:
         raise Failure(f"There is no check {unknown[0]!r}. They are {', '.join(known)}.")
     chosen = [known[name] for name in names(only) or known if name not in names(skip)]

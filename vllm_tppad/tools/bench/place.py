@@ -45,3 +45,7 @@ def known_gpu(name: str | None) -> Gpu | None:
         return machine.choose_gpu(name, None)
     except Failure:
         return None
+
+
+def shares_by_memory(ranks: int) -> tuple[int, ...]:
+    return ()

@@ -1,4 +1,4 @@
-"""The checks, each a command, and what each needs of the machine. The quickest and most telling come first."""
+"""The checks, each a command, and what each needs of the machine. The most telling come first."""
 
 import importlib.util
 import shlex
@@ -8,7 +8,7 @@ from typing import Any
 from vllm_tppad import envs, gpus
 from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
 from vllm_tppad.tools import machine
-from vllm_tppad.tools.bench.place import known_gpu
+from vllm_tppad.tools.bench.place import known_gpu, shares_by_memory
 
 COMMAND = "vllm-tppad"
 
@@ -43,6 +43,7 @@ class Machine:
     count: int
     gpu: gpus.Gpu | None  # None if there is none, or its name is unknown
     simulate: str | None = None
+    unequal_memory: bool = False
 
     @classmethod
     def here(cls, simulate: str | None) -> "Machine":
@@ -50,7 +51,7 @@ class Machine:
             gpu = gpus.find(simulate)
             return cls(3, gpu, gpu.name)
         count = len(machine.local_gpus())
-        return cls(count, known_gpu(None) if count else None)
+        return cls(count, known_gpu(None) if count else None, unequal_memory=bool(shares_by_memory(count)))
 
     def lacks(self, check: Check) -> str | None:
         """Why it cannot run here. A GPU that is unknown gets to try."""
@@ -74,17 +75,21 @@ class Machine:
         if check.is_module:
             return words
         if self.simulate:
+            words += [] if {"--layers", "--all-reduce"} & set(words) else ["--layers", "4"]
             return [*words, "--simulate", self.simulate, "--json"]
         return [*words, *["--share-gpu"] * (self.count < check.gpus), "--json"]
 
 
-def all_checks(count: int) -> list[Check]:
-    """For a machine with this many GPUs."""
+def all_checks(here: Machine) -> list[Check]:
+    count = here.count
     odd = max((size for size in MULTICAST_ALL_REDUCE if size <= count), default=3)
     multicast = {envs.ALL_REDUCE: "1"}
     wide = "-tp 1 -dp 3 --enable-expert-parallel"
     timed, ranks = (NINE_HEADS, 2) if count < 3 else (DENSE, odd)  # uneven either way
-    bench = f"bench {timed} --gpus {ranks} --repeats 1 --timeout 900 --kv-cache-memory-bytes 2048M"
+    bench = f"bench {timed} --gpus {ranks} --repeats 1 --timeout 900"
+    shares = "auto" if here.unequal_memory else "3," * (ranks - 1) + "2"
+    if not (here.simulate or here.unequal_memory):  # a small model would take long to fill a whole GPU
+        bench += " --kv-cache-memory-bytes 2048M"
     return [
         _verify("tp2", NINE_HEADS, 2),
         _verify("tp3", DENSE, 3),
@@ -118,11 +123,7 @@ def all_checks(count: int) -> list[Check]:
         Check("layer", "-m vllm_tppad.tools.bench.layer", 1, can_simulate=False),
         Check("bench", f"{bench} --layouts tppad,zero-padded,stock-tp,stock-pp", ranks),
         Check("bench-dcp", f"{bench} --layouts tppad,tppad-dcp --dcp {ranks}", ranks),
-        Check(
-            "bench-shares",
-            f"{bench} --layouts tppad-shares,stock-uneven-pp --shares {'3,' * (ranks - 1)}2",
-            ranks,
-        ),
+        Check("bench-shares", f"{bench} --layouts tppad-shares,stock-uneven-pp --shares {shares}", ranks),
         # Last, since a fault in the multicast kernel could leave a GPU busy.
         Check("all-reduce", f"bench --all-reduce --gpus {ranks} --timeout 600", ranks),
         _verify("multicast", DENSE, odd, "", False, env=multicast, needs_multicast=True, can_simulate=False),
