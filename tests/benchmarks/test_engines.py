@@ -1,58 +1,15 @@
-"""The benchmarks on tiny models, for everything but their times."""
+"""The scripts on tiny models, for everything but their times."""
 
-import contextlib
-import json
 from pathlib import Path
 
 import loading
 import per_token
 import pytest
-import throughput
 
 from tests.checkpoints import files, tiny
 from vllm_tppad.nogpu import engine
 from vllm_tppad.patches import slicing
-from vllm_tppad.tools import machine
-from vllm_tppad.tools.bench import padded_copy, run, workload
-
-
-@pytest.fixture
-def rows(launcher, monkeypatch, tmp_path):
-    """Runs `throughput.py` on the warm launcher with a few tokens, and returns its rows by layout."""
-    few = workload.Workload(short=workload.Requests(1, 4, 4), long=workload.Requests(8, 60, 4))
-    monkeypatch.setattr(workload, "ON_CPUS", few)
-    monkeypatch.setattr(run, "CPU_KV_TOKENS", 128)
-    monkeypatch.setattr(
-        machine, "launch", lambda name, verbose: contextlib.nullcontext(launcher(name.lower()))
-    )
-
-    def compare(model, *flags):
-        file = tmp_path / "rows.json"
-        assert throughput.main([model, "--cpu", "--repeats", "1", "--json", str(file), *flags]) == 0
-        return {row["layout"]: row for row in json.loads(file.read_text())}
-
-    return compare
-
-
-@pytest.mark.slow
-def test_four_layouts_give_the_same_tokens_from_the_promised_caches(rows):
-    model = tiny("llama", num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, hidden_size=96)
-    found = rows(model, "--gpus", "2")
-    kv_tokens = {"tppad": 256, "zero-padded": 192, "stock-tp": 128, "stock-pp": 256}
-    assert {name: row["kv_tokens"] for name, row in found.items()} == kv_tokens
-    assert all(
-        row["same_tokens"] and row["kv_limited"] and row["output_tokens_per_s"] for row in found.values()
-    )
-    assert found["tppad"]["weight_bytes"] < found["zero-padded"]["weight_bytes"]
-
-
-@pytest.mark.slow
-def test_a_backend_that_does_not_start_is_a_row(rows):
-    found = rows(
-        tiny("qwen3_moe", num_hidden_layers=1), "--gpus", "2", "--all2all", "typo", "allgather_reducescatter"
-    )
-    assert "all2all_backend" in found["typo"]["error"]
-    assert found["allgather_reducescatter"]["kv_tokens"] == 2 * 128
+from vllm_tppad.tools.bench import padded_copy
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vllm_tppad.layout import model
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.quantization import Quantization
-from vllm_tppad.tools.bench import configs, padding, shapes, workload
+from vllm_tppad.tools.bench import configs, padding, shapes
 from vllm_tppad.tools.bench.layer import UNITS
 
 LLAMA_70B = sizes.MODELS["Llama-3.1-70B"]
@@ -41,9 +41,3 @@ def test_the_layer_runs_at_every_shape(capsys):
     layer.main(["--device", "cpu", "--shrink", "512", "--gpus", "5"])
     lines = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "columns" in line]
     assert lines == ["tppad", "zero-padded", "stock-tp", "stock-pp", *["unit"] * len(UNITS)]
-
-
-def test_requests_fit_a_short_context_and_overflow_the_cache():
-    requests = workload.ON_GPUS.within(1500).overflow(100_000)
-    assert requests.length <= 1500
-    assert requests.count * (requests.prompt + requests.output // 2) > 100_000

@@ -89,7 +89,7 @@ def bench(
     if all_reduce:
         for option in context.command.params:
             if option.name not in _FOR_THE_ALL_REDUCE and context.params[option.name or ""] != option.default:
-                raise Failure(f"--all-reduce times messages alone, so it takes no {option.opts[0]}.")
+                raise Failure(f"--all-reduce times messages alone, so it takes no {option.opts[0].lower()}.")
         return _time_all_reduce(gpus, cpu, simulate, gpu, timeout, as_json, verbose)
     if model is None:
         raise Failure("Name a model, such as Qwen/Qwen3-8B, or pass --all-reduce.")

@@ -87,7 +87,7 @@ def show_all_reduce(place: Place, ranks: int, rows: list[Row]) -> None:
 def _meaning(place: Place) -> str:
     if not place.gpu:
         return "The model of time does not know this GPU. Name a like one with --gpu."
-    predicted = f"The prediction is the model of time's, for {place.gpu_name}."
+    predicted = f"The prediction is the model of time's, as if all were {place.gpu_name}."
     if place.on_gpus:
         return predicted
     return (

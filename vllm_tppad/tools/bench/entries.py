@@ -7,6 +7,7 @@ from typing import Any
 from vllm_tppad import envs
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.model import ModelSizes
+from vllm_tppad.layout.shares import Shares, as_text
 from vllm_tppad.tools.bench import stock
 from vllm_tppad.tools.plan.splits import Split
 
@@ -14,7 +15,7 @@ OURS, DCP, MULTICAST, SHARES = "tppad", "tppad-dcp", "tppad-multicast", "tppad-s
 ZERO_PADDED, STOCK_TP, STOCK_PP, UNEVEN_PP = "zero-padded", "stock-tp", "stock-pp", "stock-uneven-pp"
 LAYOUTS = (OURS, DCP, MULTICAST, SHARES, ZERO_PADDED, STOCK_TP, STOCK_PP, UNEVEN_PP)
 NEEDS = {  # the layouts that do not always apply
-    DCP: "--dcp, unless it runs on GPUs and their ranks would repeat the cache",
+    DCP: "--dcp",
     MULTICAST: "3, 5 or 7 Hopper or Blackwell GPUs on NVLink",
     **dict.fromkeys((SHARES, UNEVEN_PP), "--shares"),
 }
@@ -59,16 +60,12 @@ def multicast(devices: int) -> Entry:
     return _entry(MULTICAST, Split(devices), stock.ON | {envs.ALL_REDUCE: "1"})
 
 
-def unequal(variable: str, shares: Sequence[float], layers: int) -> list[Entry]:
+def unequal(shares: Shares, layers: int) -> list[Entry]:
     """Unequal shares of each layer, and stock's answer to them: unequal shares of the layers."""
-    devices, stages = len(shares), ",".join(map(str, stock.stage_layers(layers, shares)))
+    count, ours, theirs = len(shares), as_text(shares), as_text(stock.stage_layers(layers, shares))
     return [
-        Entry(
-            SHARES, Split(devices), f"TP {devices} ({variable})", stock.ON | {"VLLM_TPPAD_SHARES": variable}
-        ),
-        Entry(
-            UNEVEN_PP, Split(1, devices), f"PP {devices} ({stages})", stock.OFF | {stock.PARTITION: stages}
-        ),
+        Entry(SHARES, Split(count), f"TP {count} ({ours})", stock.ON | {envs.SHARES: ours}),
+        Entry(UNEVEN_PP, Split(1, count), f"PP {count} ({theirs})", stock.OFF | {stock.PARTITION: theirs}),
     ]
 
 

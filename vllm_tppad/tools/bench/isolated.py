@@ -13,7 +13,7 @@ from vllm_tppad.tools.bench import stock
 
 Result = TypeVar("Result")
 
-VARIABLES = (envs.SWITCH, envs.ALL_REDUCE, "VLLM_TPPAD_SHARES", stock.PARTITION)
+VARIABLES = (envs.SWITCH, envs.ALL_REDUCE, envs.SHARES, stock.PARTITION)
 
 
 def ignored() -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vllm_tppad import gpus, nogpu
 from vllm_tppad.gpus import Gpu
+from vllm_tppad.layout import shares
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure
 
@@ -47,5 +48,7 @@ def known_gpu(name: str | None) -> Gpu | None:
         return None
 
 
-def shares_by_memory(ranks: int) -> tuple[int, ...]:
-    return ()
+def shares_by_memory(ranks: int) -> shares.Shares:
+    """Of this machine's first GPUs, in nvidia-smi's order. Empty if they are equal, or too few."""
+    memory = [size for _, size in machine.local_gpus()[:ranks] if size]
+    return shares.by_memory(memory, ranks) if len(memory) == ranks else ()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from vllm_tppad.layout.shares import AUTO
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.bench import entries
 from vllm_tppad.tools.bench.cluster import Cluster
@@ -59,6 +60,11 @@ class Request:
     @property
     def gpus_here(self) -> int:
         return self.gpus // self.cluster.nodes
+
+    @property
+    def stated_shares(self) -> str | None:
+        """None if they are left to the GPUs' memory."""
+        return None if (self.shares or "").strip().lower() == AUTO else self.shares
 
     def wants(self, layout: str) -> bool:
         return not self.layouts or layout in self.layouts

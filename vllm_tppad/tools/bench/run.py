@@ -6,14 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm_tppad import nogpu
 from vllm_tppad.gpus import Gpu
-from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
-from vllm_tppad.layout.model import ModelSizes
 from vllm_tppad.tools import machine, models, text
-from vllm_tppad.tools.bench import entries, isolated, prediction, stock, workload
+from vllm_tppad.tools.bench import choice, entries, isolated, prediction, stock, workload
 from vllm_tppad.tools.bench.contest import Contest, Row
 from vllm_tppad.tools.bench.entries import Entry
 from vllm_tppad.tools.bench.place import Place
@@ -25,15 +22,6 @@ from vllm_tppad.tools.verify.checkpoint import Checkpoint
 
 CPU_KV_TOKENS = 384  # on the host, a rank's cache is what this many tokens of the whole model take
 GPU_OPTIONS = {"enforce_eager": False, "max_num_batched_tokens": None, "block_size": None}  # vLLM's defaults
-SAME_MEMORY = 1.05  # cards of one kind report sizes this close
-
-
-class Sized(NamedTuple):
-    model: ModelSizes
-    layers: int
-    context: int
-    token_bytes: int  # of KV cache, on one rank
-    latent: bool  # MLA
 
 
 @dataclass(frozen=True)
@@ -58,7 +46,7 @@ def compare(request: Request, progress: Progress, say: Callable[[str], None]) ->
     place = Place.choose(request.gpus_here, request.cpu, request.simulate, request.gpu)
     if request.all2all and not (place.on_gpus or request.cpu):  # there, vLLM has one backend for any name
         raise Failure(f"--all2all needs {request.gpus_here} GPUs on this machine, or else --cpu.")
-    shares = _shares(request, place)
+    shares = choice.shares_of(request, place)
     dtype = (request.dtype or "").strip().lower()
     options: dict[str, Any] = {
         "dtype": dtype or ("auto" if place.on_gpus else "float32"),
@@ -75,11 +63,11 @@ def compare(request: Request, progress: Progress, say: Callable[[str], None]) ->
         with machine.launch(place.platform, request.verbose) as launcher:
             with progress() as step:
                 step("Importing vLLM and sizing the model")
-                (sized,) = isolated.run(launcher, partial(_size, checkpoint.folder, options), stock.ON)
+                (sized,) = isolated.run(launcher, partial(choice.size, checkpoint.folder, options), stock.ON)
                 if not place.on_gpus:
                     measure = partial(footprint.measure, checkpoint.folder, 1, pickle.dumps(options))
                     isolated.run(launcher, measure, stock.ON)[0].require_host(request.gpus_here)
-            chosen = _contestants(request, place, sized, shares)
+            chosen = choice.contestants(request, place, sized, shares)
             checkpoint.fetch_weights()
             kv_bytes = request.kv_cache_memory_bytes
             kv_bytes = kv_bytes or (None if place.on_gpus else CPU_KV_TOKENS * sized.token_bytes)
@@ -115,47 +103,6 @@ def compare(request: Request, progress: Progress, say: Callable[[str], None]) ->
     where = {"model": request.model, "gpus": request.gpus, "device": place.device}
     long = contest.first.overflow if contest.first else None
     return Outcome(place, [row | where for row in rows.values()], requests.short, long)
-
-
-def _size(folder: Path, options: dict[str, Any]) -> Sized:
-    """In a launcher's process."""
-    from vllm_tppad.nogpu.dry.build import configure
-    from vllm_tppad.patches.config.sizes import describe
-
-    config = configure(folder, **options).model_config
-    layers = config.get_total_num_hidden_layers()
-    values = 2 * layers * config.get_total_num_kv_heads() * config.get_head_size()
-    token_bytes = values * config.dtype.itemsize  # type: ignore[union-attr]
-    return Sized(describe(config), layers, config.max_model_len, token_bytes, config.use_mla)
-
-
-def _shares(request: Request, place: Place) -> tuple[str, list[float]] | None:
-    return None
-
-
-def _contestants(
-    request: Request, place: Place, sized: Sized, shares: tuple[str, list[float]] | None
-) -> list[Entry]:
-    gpus = request.gpus
-    if request.all2all:
-        if not any(axis.kind == "experts" for axis in sized.model.axes):
-            raise Failure(f"--all2all needs a mixture of experts, and {request.model} has none.")
-        return entries.backends(request.all2all, gpus)
-
-    found = entries.equal(sized.model, gpus)
-    useful = [] if place.platform == nogpu.CPU else entries.useful_dcps(sized.model, sized.latent, gpus)
-    found += [entries.context_parallel(gpus, dcp) for dcp in request.dcp or useful]
-    if place.on_gpus and gpus in MULTICAST_ALL_REDUCE and (not place.gpu or place.gpu.multicast):
-        found.append(entries.multicast(gpus))
-    if shares:
-        found += entries.unequal(*shares, sized.layers)
-    else:  # without this one, the others are not worth their time
-        found[0] = replace(found[0], required=True)
-    for layout in request.layouts:
-        if layout not in map(entries.kind, found):
-            raise Failure(f"{layout} needs {entries.NEEDS[layout]}.")
-    wanted = (entry for entry in found if request.wants(entries.kind(entry)))
-    return sorted(wanted, key=lambda entry: entries.LAYOUTS.index(entries.kind(entry)))
 
 
 def _predict(

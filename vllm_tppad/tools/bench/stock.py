@@ -20,9 +20,9 @@ def pipelines(model: ModelSizes, devices: int) -> list[tuple[int, int]]:
     return [(tp, devices // tp) for tp in tp_sizes(model, devices - 1) if devices % tp == 0]
 
 
-def stage_layers(layers: int, shares: Sequence[float]) -> list[int]:
+def stage_layers(layers: int, shares: Sequence[int]) -> tuple[int, ...]:
     """An uneven pipeline. Each stage has a layer, and the next goes where it adds least to a share's load."""
     stages = [1] * len(shares)
     for _ in range(layers - len(stages)):
         stages[min(range(len(stages)), key=lambda stage: (stages[stage] + 1) / shares[stage])] += 1
-    return stages
+    return tuple(stages)

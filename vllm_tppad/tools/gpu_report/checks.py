@@ -43,7 +43,6 @@ class Machine:
     count: int
     gpu: gpus.Gpu | None  # None if there is none, or its name is unknown
     simulate: str | None = None
-    unequal_memory: bool = False
 
     @classmethod
     def here(cls, simulate: str | None) -> "Machine":
@@ -51,7 +50,7 @@ class Machine:
             gpu = gpus.find(simulate)
             return cls(3, gpu, gpu.name)
         count = len(machine.local_gpus())
-        return cls(count, known_gpu(None) if count else None, unequal_memory=bool(shares_by_memory(count)))
+        return cls(count, known_gpu(None) if count else None)
 
     def lacks(self, check: Check) -> str | None:
         """Why it cannot run here. A GPU that is unknown gets to try."""
@@ -87,14 +86,15 @@ def all_checks(here: Machine) -> list[Check]:
     wide = "-tp 1 -dp 3 --enable-expert-parallel"
     timed, ranks = (NINE_HEADS, 2) if count < 3 else (DENSE, odd)  # uneven either way
     bench = f"bench {timed} --gpus {ranks} --repeats 1 --timeout 900"
-    shares = "auto" if here.unequal_memory else "3," * (ranks - 1) + "2"
-    if not (here.simulate or here.unequal_memory):  # a small model would take long to fill a whole GPU
+    unequal_memory = not here.simulate and shares_by_memory(ranks)
+    shares = "auto" if unequal_memory else "3," * (ranks - 1) + "2"
+    if not (here.simulate or unequal_memory):  # a small model would take long to fill a whole GPU
         bench += " --kv-cache-memory-bytes 2048M"
     return [
         _verify("tp2", NINE_HEADS, 2),
         _verify("tp3", DENSE, 3),
         _verify("float32", DENSE, 3, "--dtype float32 --enforce-eager"),
-        _verify("shares", DENSE, 3, env={"VLLM_TPPAD_SHARES": "3,3,2"}),
+        _verify("shares", DENSE, 3, env={envs.SHARES: "3,3,2"}),
         _verify("dcp", DENSE, 3, "-dcp 3", generations=(8, 9, 10, 12)),
         _verify("fp8", FP8, 3),
         _verify("hybrid", HYBRID, 3),

@@ -1,0 +1,80 @@
+"""Choose the contestants that apply to a model and a machine."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_tppad import envs
+from vllm_tppad.errors import Refused
+from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
+from vllm_tppad.layout.model import ModelSizes
+from vllm_tppad.layout.shares import AUTO, Shares, parse
+from vllm_tppad.tools.bench import entries
+from vllm_tppad.tools.bench.entries import Entry
+from vllm_tppad.tools.bench.place import Place, shares_by_memory
+from vllm_tppad.tools.bench.request import Request
+from vllm_tppad.tools.errors import Failure
+
+_AS_NVIDIA_SMI = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # by default CUDA puts the fastest first
+
+
+class Sized(NamedTuple):
+    model: ModelSizes
+    layers: int
+    context: int
+    token_bytes: int  # of KV cache, on one rank
+    latent: bool  # MLA
+
+
+def size(folder: Path, options: dict[str, Any]) -> Sized:
+    """In a launcher's process."""
+    from vllm_tppad.nogpu.dry.build import configure
+    from vllm_tppad.patches.config.sizes import describe
+
+    config = configure(folder, **options).model_config
+    layers = config.get_total_num_hidden_layers()
+    values = 2 * layers * config.get_total_num_kv_heads() * config.get_head_size()
+    token_bytes = values * config.dtype.itemsize  # type: ignore[union-attr]
+    return Sized(describe(config), layers, config.max_model_len, token_bytes, config.use_mla)
+
+
+def shares_of(request: Request, place: Place) -> Shares:
+    """Those that the user states, or else those of the GPUs' memory."""
+    if request.stated_shares:
+        try:
+            shares = parse(request.stated_shares, request.gpus)
+        except Refused as error:
+            raise Failure(str(error).replace(f"{envs.SHARES}=", "--shares ")) from error
+        if not shares:
+            raise Failure(f"--shares {request.shares} are equal, which is what {entries.OURS} runs.")
+        return shares
+    shares = shares_by_memory(request.gpus) if place.on_gpus else ()
+    if request.shares and not shares:
+        raise Failure(f"--shares {AUTO} needs {request.gpus} GPUs whose memory differs. State them: 3,3,2.")
+    return shares
+
+
+def contestants(request: Request, place: Place, sized: Sized, shares: Shares) -> list[Entry]:
+    gpus = request.gpus
+    if request.all2all:
+        if not any(axis.kind == "experts" for axis in sized.model.axes):
+            raise Failure(f"--all2all needs a mixture of experts, and {request.model} has none.")
+        return entries.backends(request.all2all, gpus)
+
+    found = entries.equal(sized.model, gpus)
+    useful = entries.useful_dcps(sized.model, sized.latent, gpus) if place.on_gpus else []
+    found += [entries.context_parallel(gpus, dcp) for dcp in request.dcp or useful]
+    if place.on_gpus and gpus in MULTICAST_ALL_REDUCE and (not place.gpu or place.gpu.multicast):
+        found.append(entries.multicast(gpus))
+    if shares:
+        found += entries.unequal(shares, sized.layers)
+    else:  # without this one, the others are not worth their time
+        found[0] = replace(found[0], required=True)
+    if shares and not request.stated_shares:
+        found = [replace(entry, env=entry.env | _AS_NVIDIA_SMI) for entry in found]
+
+    for layout in request.layouts:
+        if layout not in map(entries.kind, found):
+            raise Failure(f"Here, {layout} needs {entries.NEEDS[layout]}.")
+    wanted = (entry for entry in found if request.wants(entries.kind(entry)))
+    return sorted(wanted, key=lambda entry: entries.LAYOUTS.index(entries.kind(entry)))
