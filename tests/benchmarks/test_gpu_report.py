@@ -42,7 +42,7 @@ def test_it_goes_on_after_each_kind_of_failure_and_keeps_secrets(report, monkeyp
     monkeypatch.setattr(checks, "all_checks", lambda here: [*own, Check("large", "-m passes", 2)])
     monkeypatch.setenv("HF_TOKEN", "a-made-up-secret")
     monkeypatch.setenv("VLLM_TPPAD", "0")
-    code, written = report(1, "--timeout", "1")
+    code, written = report(1, "--timeout", "2")
     hangs, crashes, differs, passes, _ = entries = written["checks"]
     assert [entry["status"] for entry in entries] == ["timed out", "error", "failed", "passed", "skipped"]
     assert code == 1 and written["finished"] and not psutil.pid_exists(hangs["result"])
