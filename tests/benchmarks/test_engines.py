@@ -13,6 +13,7 @@ from vllm_tppad.tools.bench import padded_copy
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_padding_within_groups_and_of_the_mlp_and_vocabulary_keeps_the_tokens(cpu, tmp_path):
     model = tiny("qwen2", num_hidden_layers=2, num_key_value_heads=1)
     grown = padded_copy.write(Path(model), files.read(model)[0], 3, tmp_path)

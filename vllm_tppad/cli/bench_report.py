@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from vllm_tppad import envs
 from vllm_tppad.cli import common
-from vllm_tppad.tools import text
+from vllm_tppad.tools import machine, text
 from vllm_tppad.tools.bench import all_reduce
 from vllm_tppad.tools.bench.contest import Row
 from vllm_tppad.tools.bench.place import Place
@@ -28,7 +28,12 @@ _BAR = 12  # characters
 
 
 def where(place: Place) -> dict[str, Any]:
-    return {"device": place.device, "on_gpus": place.on_gpus, "predicted_for": place.gpu_name}
+    return {
+        "device": place.device,
+        "on_gpus": place.on_gpus,
+        "predicted_for": place.gpu_name,
+        "machine": machine.describe(),
+    }
 
 
 def data(outcome: Outcome) -> dict[str, Any]:
