@@ -14,6 +14,7 @@ from tests.cli.shift import shift_columns, shift_heads, spoil_output
 from tests.sizes import LLAMA_70B
 from tests.sweeps.families import WIDE_HEADS
 from tests.test_nogpu import saved
+from vllm_tppad import envs
 from vllm_tppad.tools import machine, serve_flags
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.verify import cases, layers, public, session, shared_gpu
@@ -93,6 +94,17 @@ def test_a_simulated_gpu_takes_the_flags_of_vllm_serve(command, family, tp, flag
     ran = command("verify", model, "-tp", tp, "--simulate", "h100", *flags)
     assert ran.code == 0 and "float32 on simulated H100 GPUs" in ran.out and "The same greedy" in ran.out
     assert len(table(ran.out, "Weights")) == 1 + tp * (2 if "-dp" in flags else 1)
+
+
+@pytest.mark.slow
+def test_shares_go_to_the_split_alone(command, monkeypatch, cpu):
+    run = cpu.run
+    monkeypatch.setattr(
+        cpu, "run", lambda *args, env=None, **more: run(*args, env={envs.SHARES: "3,1"}, **more)
+    )
+    ran = command("verify", tiny("llama", num_hidden_layers=2), "-tp", 2, "--json")
+    first, second = json.loads(ran.out)["runs"][1]["weight_bytes"]
+    assert ran.code == 0 and first > 2 * second
 
 
 @pytest.mark.slow
@@ -213,8 +225,8 @@ def test_a_fault_in_a_tower_shows_in_the_image_alone(command, before_each_engine
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_fault_in_decoding_shows_in_low_precision(command, before_each_engine):
-    before_each_engine(partial(spoil_output, "layers.1.mlp.down_proj", lambda output: output.shape[-2] <= 3))
+def test_a_fault_in_decoding_shows_in_low_precision(command, before_each_engine, full_length):
+    before_each_engine(partial(spoil_output, "layers.1.mlp.down_proj", lambda output: output.shape[-2] <= 4))
     ran = command("verify", tiny("llama"), "-tp", 3, "--dtype", "bfloat16")
     assert [row[0] for row in table(ran.out, "Cached") if row[-1] == "NO"] == ["decode"]
     assert "model.layers.1, from its mlp on" in ran.out
@@ -301,6 +313,28 @@ def test_per_layer_settings_are_cut_with_the_layers():
 def test_a_model_too_large_for_the_machine_is_refused_before_its_weights_are_needed(command, tmp_path):
     ran = command("verify", saved(tmp_path, LLAMA_70B | {"intermediate_size": 2**20}), "-tp", 3)
     assert ran.code == 2 and "Too large for this machine" in ran.error and "--layers" in ran.error
+
+
+@pytest.mark.slow
+def test_modules_that_are_kept_whole_count_on_every_rank(command, gpus, launcher, monkeypatch, tmp_path):
+    """StableLM's layers cannot be split. These take 20 GiB: once fits an H100, and five times do not."""
+    gpus(1)
+    monkeypatch.setattr(
+        machine, "launch", lambda name, verbose: nullcontext(launcher((name or "sim-h100").lower()))
+    )
+    sizes = {
+        "hidden_size": 8192,
+        "intermediate_size": 2**17,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    }
+    sizes |= {"num_hidden_layers": 3, "vocab_size": 256, "torch_dtype": "bfloat16"}
+    for family, name, error in [
+        ("llama", "Llama", "needs its weights"),
+        ("stablelm", "StableLm", "Too large to share"),
+    ]:
+        config = sizes | {"model_type": family, "architectures": [f"{name}ForCausalLM"]}
+        assert error in command("verify", saved(tmp_path, config), "-tp", 5, "--share-gpu").error
 
 
 def test_a_model_too_large_for_one_gpu_fits_against_two():

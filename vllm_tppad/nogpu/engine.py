@@ -51,7 +51,7 @@ _SPLITTING = (
     "enable_batch_sharded_sampling",
     "distributed_executor_backend",
 )
-SPLITTING_VARIABLES = ("VLLM_TPPAD_SHARES", envs.ALL_REDUCE)
+SPLITTING_VARIABLES = (envs.SHARES, envs.ALL_REDUCE)
 
 _started: list["LLM"] = []  # kept until the launcher kills the process, which is quicker than a shutdown
 

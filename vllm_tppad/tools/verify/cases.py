@@ -136,6 +136,10 @@ def _media(llm: "LLM", passage: list[int], lengths: Lengths) -> list[Case]:
     for kind, item in {"image": image, "audio": (chirp, _SAMPLE_RATE)}.items():
         if limits.get(kind):
             counts = dict.fromkeys(limits, 0) | {kind: 1}
-            prompt = processor.get_dummy_inputs(llm.model_config.max_model_len, counts, sizes).prompt
+            if llm.model_config.is_encoder_decoder:  # whose dummy prompt vLLM has ended and padded
+                text = processor.dummy_inputs.get_dummy_text(counts)
+                prompt = llm.get_tokenizer().encode(text, add_special_tokens=False)
+            else:
+                prompt = processor.get_dummy_inputs(llm.model_config.max_model_len, counts, sizes).prompt
             cases.append(Case(kind, [Request(list(prompt), None, passage[: lengths.decode], {kind: item})]))
     return cases

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_tppad.layout import messages
+from vllm_tppad.nogpu.dry.build import cap_memory, configure
+from vllm_tppad.nogpu.engine import unsplit, unsplit_environment
+from vllm_tppad.patches import records
 from vllm_tppad.patches.config.metadata import layout_of
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.text import size
@@ -13,7 +16,18 @@ from vllm_tppad.tools.verify import shared_gpu
 _PROCESS = 400 << 20  # a forked CPU rank's own memory
 _LOADING = 1.15  # room for the tensors in flight
 GPU_SHARE = 0.9
+_SHAPE_THE_MODEL = (
+    "hf_overrides",
+    "language_model_only",
+    "model_impl",
+    "skip_tokenizer_init",
+    "trust_remote_code",
+)
 _VALUES_PACKED = {"torch.int32": 8, "torch.uint8": 2, "torch.int8": 1, "torch.float8_e4m3fn": 1}  # at most
+
+
+class TooLarge(Failure):
+    """For the memory here."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ class Footprint:
     def require_host(self, ranks: int) -> None:
         needed = self.weights_on(ranks) * _LOADING + ranks * (_PROCESS + self.kv_bytes)
         if needed > self.host_memory:
-            raise Failure(
+            raise TooLarge(
                 f"Too large for this machine: {ranks} ranks in {self.dtype} need about {size(needed)}, "
                 f"and {size(self.host_memory)} is free. Try --layers 2, --dtype bfloat16 or fewer ranks."
             )
@@ -59,7 +73,7 @@ class Footprint:
         needed = self.whole_bytes + (self.weights - self.whole_bytes + self.kv_bytes) / ranks
         memory = memory or self.host_memory
         if needed > memory * GPU_SHARE:
-            raise Failure(
+            raise TooLarge(
                 f"Too large for these GPUs: at TP {ranks} each needs about {size(needed)} "
                 f"of its {size(memory)}. Try --layers 2, or a larger --against-tp."
             )
@@ -69,7 +83,7 @@ class Footprint:
         memory = memory or self.host_memory
         needed = self.weights_on(ranks) + ranks * (shared_gpu.WORKING_MEMORY + self.kv_bytes)
         if needed > memory * shared_gpu.MEMORY_SHARE:
-            raise Failure(
+            raise TooLarge(
                 f"Too large to share this GPU: {ranks} ranks need about {size(needed)}, and may take "
                 f"{size(memory * shared_gpu.MEMORY_SHARE)}. Try --layers 2, or fewer ranks."
             )
@@ -85,9 +99,6 @@ def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> 
     from vllm.utils.cpu_resource_utils import get_available_memory
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-
-    from vllm_tppad.nogpu.dry.build import cap_memory, configure
-    from vllm_tppad.nogpu.engine import unsplit, unsplit_environment
 
     options = pickle.loads(pickled)
     if options.get("nnodes", 1) > 1:
@@ -122,3 +133,17 @@ def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> 
         max_num_seqs=scheduler.max_num_seqs,
         chunks_any_prompt=scheduler.enable_chunked_prefill and not model.supports_multimodal_inputs,
     )
+
+
+def measure_whole(folder: Path, tp: int, pickled: bytes, dtype: str) -> int:
+    """In a dry GPU's process: the bytes, in `dtype`, of the modules that the plugin cannot split."""
+    import torch
+
+    from vllm_tppad.nogpu.dry.worker import built
+
+    options = {name: value for name, value in pickle.loads(pickled).items() if name in _SHAPE_THE_MODEL}
+    config = configure(folder, tp, **options)  # in its own dtype, since few kernels take float32
+    cap_memory()
+    with built(config):
+        whole = sum(each.bytes for plan in records.plans for each in plan.whole)
+    return whole * getattr(torch, dtype).itemsize // config.model_config.dtype.itemsize  # type: ignore[union-attr]

@@ -79,7 +79,8 @@ def score(job: Job, overrides: dict[str, Any]) -> Run:
 def trace(job: Job, case_name: str, with_noise: bool) -> list[list[layers.Trace]]:
     """Each layer's outputs for each request of a case and, `with_noise`, again with other roundings.
 
-    Python runs for each layer only in eager mode. One request at a time and no draft keep the tokens in one order at every size.
+    Python runs for each layer only in eager mode. One request at a time and no draft keep the tokens
+    in one order at every size.
     """
     no_draft = dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"))
     llm = _start(job, {"enforce_eager": True, **no_draft})
