@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from vllm_tppad import gpus, nogpu
+from vllm_tppad import nogpu
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.layout import shares
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.verify import venue
 
 
 @dataclass(frozen=True)
@@ -18,18 +19,13 @@ class Place:
 
     @classmethod
     def choose(cls, ranks: int, cpu: bool, simulate: str | None, gpu_name: str | None) -> "Place":
-        if cpu and simulate is not None:
-            raise Failure("--cpu and --simulate are two ways to run without GPUs. Choose one.")
-        found = machine.local_gpus()
-        if simulate is not None:
-            name = gpus.find(simulate).name
-            platform, device = nogpu.SIMULATED + name, f"simulated {name} GPUs"
-        elif cpu or len(found) < ranks:
-            platform, device = nogpu.CPU, "CPU ranks"
+        where, found = venue.choose(cpu, simulate, share_gpu=False, ranks=ranks), machine.local_gpus()
+        if where.platform is None:
+            device = found[0][0]
         else:
-            platform, device = None, found[0][0]
-        gpu = known_gpu(gpu_name or simulate)
-        return cls(platform, f"{device} (GPUs here: {len(found)})", device, gpu)
+            device = "CPU ranks" if where.platform == nogpu.CPU else where.description
+        description = f"{device} (GPUs here: {len(found)})"
+        return cls(where.platform, description, device, known_gpu(gpu_name or simulate))
 
     @property
     def on_gpus(self) -> bool:
