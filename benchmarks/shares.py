@@ -2,8 +2,8 @@
 
     python benchmarks/shares.py --shares 3,3,2 [--models Llama-3.1-70B ...]
 
-Movable weights are those of the layers that are split by shares. The cache is given in the same shares, and is
-held against as many bytes on one rank.
+Movable weights are those of the layers that are split by shares. The cache is given in the same shares,
+and is held against as many bytes on one rank.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from vllm_tppad.patches.records import expert_columns, uneven_linear_shards
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.bench import configs, stock
 
+MODELS = sizes.MODELS | sizes.CHECKPOINTS
 CACHE_BYTES = 96 << 30
 OPTIONS = {"max_model_len": 8192, "enforce_eager": True, "distributed_executor_backend": "mp"}
 
@@ -71,14 +72,14 @@ def measure(dry: Launcher, folder: str, text: str) -> tuple[str, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=sizes.CHECKPOINTS, default=list(sizes.MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--shares", nargs="+", default=["3,3,2"])
     parser.add_argument("--gpu", default="h100")
     args = parser.parse_args()
     rows = []
     with machine.launch(args.gpu, verbose=False) as dry, common.progress() as step:
         for name in args.models:
-            with configs.saved(sizes.CHECKPOINTS[name]) as folder:
+            with configs.saved(MODELS[name]) as folder:
                 for text in args.shares:
                     step(f"Building {name} with shares {text}")
                     rows.append((name, text, *measure(dry, str(folder), text)))
