@@ -6,6 +6,7 @@ import pytest
 
 from tests import sizes
 from tests.checkpoints import tiny
+from tests.checkpoints.own_code import glm5_next
 from vllm_tppad.envs import SHARES
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu.dry import build
@@ -84,9 +85,45 @@ def test_auto_on_equal_cards_changes_nothing(dry):
         ("auto", {"nnodes": 3}, "State the shares instead"),
         ("3,3,2", {"model": "qwen3_moe", "enable_expert_parallel": True}, "Drop --enable-expert-parallel"),
         ("3,3,2", {"decode_context_parallel_size": 3}, "Drop --decode-context-parallel-size, or unset"),
-        ("3,3,2", {"additional_config": {"decode_backend": "latency_specialized"}}, f"Unset {SHARES}"),
+        ("3,3,2", {"load_format": "sharded_state"}, f"Unset {SHARES}"),
     ],
 )
 def test_refusals(dry, text, options, message):
     with pytest.raises(ValueError, match=message):
         decided(dry, text, **options)
+
+
+@pytest.mark.slow
+def test_glm_53_flash_passes_over_its_decode_kernels_for_equal_shards(dry):
+    def takes_them():
+        from vllm.models.glm5next.nvidia.specialized_decode.runtime import GEOMETRY
+
+        from vllm_tppad.nogpu.dry.worker import built
+
+        text = (
+            glm5_next.CONFIG["text_config"]
+            | GEOMETRY
+            | {"intermediate_size": 12288, "index_n_heads": 32, "num_key_value_heads": 64}
+        )
+        model = sizes.saved(glm5_next.CONFIG | {"text_config": text, "quantization_config": sizes.BLOCK_FP8})
+        options = OPTIONS | {"enforce_eager": False, "dtype": "bfloat16", "language_model_only": True}
+        config = build.configure(model, 4, **options)
+        kernels = "vllm.models.glm5next.common.model.Glm5NextForCausalLM.build_specialized_decode"
+        with mock.patch(kernels) as build_kernels, built(config, 0):
+            return build_kernels.called
+
+    assert [dry.run(takes_them, 1, env={SHARES: text})[0] for text in ("", "3,3,2,2")] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_deepseek_v41_keeps_the_plain_all_reduce(dry):
+    def fuses():
+        from vllm.models.deepseek_v41.nvidia import model
+        from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+        config = build.configure(sizes.saved(sizes.V41_FLASH), 8, **OPTIONS)
+        with mock.patch.object(mhc, "get_tp_group"):  # whose ranks have multicast
+            return model.supports_mhc_all_reduce(config)
+
+    assert [dry.run(fuses, 1, env={SHARES: text})[0] for text in ("", "3,3,3,3,2,2,2,2")] == [True, False]

@@ -28,6 +28,15 @@ def test_only_what_does_not_divide_is_uneven(tp, uneven):
     assert kinds(layout(DENSE, tp)) == uneven
 
 
+def test_a_second_kind_of_attention_needs_all_its_sizes_and_the_first_no_kv_heads():
+    def counts(config, heads):
+        return [axis.split.counts for axis in layout(config, 3, heads=heads).uneven(["attention"])]
+
+    sliding = {"swa_num_attention_heads": 32, "swa_num_key_value_heads": 4}
+    assert counts(DENSE | sliding, (64, 0, 128)) == [(64, 64)]
+    assert counts(DENSE | sliding | {"swa_head_dim": 64}, (64, 8, 128)) == [(64, 8), (32, 4)]
+
+
 def test_a_width_that_no_layer_uses_does_not_count():
     assert kinds(layout(MOE | {"intermediate_size": 1001}, 4)) == set()
     assert kinds(layout(MOE | {"intermediate_size": 1001, "mlp_only_layers": [0]}, 4)) == {"mlp"}

@@ -30,9 +30,9 @@ HANDLED = {
     rf"{MODELS}falcon_h1": "models/falcon_h1.py",
     rf"{MODELS}qwen3_dflash": "models/dflash.py",
     rf"{MODELS}mimo_v2(_mtp)?\.py": "models/mimo_v2.py loads an uneven layer's projections",
+    r"models/glm5next/nvidia/specialized_decode": "models/glm5next.py passes it over",
     r"models/glm5next/common/kda": "the layer holds the rank's heads x TP",
     r"models/minimax_m3/nvidia/(model|ops/finalize)": "it shares out tokens, or models/minimax_m3.py turns it off",
-    r"models/(glm5next|minimax_m3)/nvidia/specialized_decode": "vLLM takes it only at TP 4 or 8, which divide these",
     r"lora/layers/(base_linear|column_parallel_linear|row_parallel_linear|fused_moe)": "weights/lora.py",
     r"v1/attention/ops/shardq|models/deepseek_v32/attention.py DeepseekV32Attention.(process|forward )": (
         "sparse_mla_shard_q is turned off"
@@ -54,7 +54,7 @@ REFUSED = {
     rf"{LAYERS}attention/mm_encoder_attention": "--mm-encoder-attn-backend FLASHINFER",
     r"distributed/(kv_transfer|ec_transfer)|v1/hisparse": "KV connectors, except the offloading of kv_cache/offloading.py",
     r"preload/": "the load formats ipc_cache and model_share",
-    r"models/kimi_k3/nvidia/specialized_decode": "--monokernel",
+    r"models/(kimi_k3|minimax_m3)/nvidia/specialized_decode": "--monokernel",
     r"v1/attention/(ops/(dcp|pcp)|backends/)|v1/worker/(cp_utils|gpu/pcp_manager)|v1/core/single_type"
     rf"|model_executor/kernels/attention/dsa|{LAYERS}(attention/mla_attention|sparse_attn_indexer)"
     r"|models/(kimi_k3/nvidia/(mla|ops/dcp)|deepseek_v32/attention)": "context parallelism",

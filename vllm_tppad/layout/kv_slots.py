@@ -72,11 +72,12 @@ def strip_widths(pages_by_group: Iterable[Iterable[int]]) -> list[int]:
     return [max(pages) for pages in zip_longest(*descending, fillvalue=0)]
 
 
-def shared_layers(caches: Sequence[Sequence[RankCache]]) -> list[int]:
+def shared_layers(caches: Sequence[Sequence[RankCache]], equal_shares: bool = True) -> list[int]:
     """Of layers with these caches by rank, the one whose cache each rank's idle layers share.
 
     That is the first, unless it is idle and its zeros would take a slot that no other rank needs.
+    With unequal shares no slot is to spare, since a rank has memory only for its own.
     """
     real = [[index for index, cache in enumerate(own) if not cache.idle] for own in zip(*caches, strict=True)]
     slots = max(map(len, real))
-    return [own[0] if own and len(own) == slots else 0 for own in real]
+    return [own[0] if own and (len(own) == slots or not equal_shares) else 0 for own in real]

@@ -74,7 +74,15 @@ def with_uneven_layouts() -> list[Feature]:
         sparse_mla,
         transformers_backend,
     )
-    from vllm_tppad.patches.models import dflash, falcon_h1, glm5next, mimo_v2, minimax_m2, minimax_m3
+    from vllm_tppad.patches.models import (
+        deepseek_v41_all_reduce,
+        dflash,
+        falcon_h1,
+        glm5next,
+        mimo_v2,
+        minimax_m2,
+        minimax_m3,
+    )
     from vllm_tppad.patches.weights import experts as expert_weights
     from vllm_tppad.patches.weights import linear as linear_weights
     from vllm_tppad.patches.weights import loader, lora
@@ -106,12 +114,15 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("tuned tiles for experts", tuned_experts.patches, tuned_experts.is_needed),
         Feature("aligning Mamba's projection", aligned_rows.patches, aligned_rows.is_needed),
         Feature("DeepSeek-V4.1's prefill on Hopper", hopper_prefill.patches, hopper_prefill.is_needed),
+        Feature(
+            "DeepSeek-V4.1's all-reduce", deepseek_v41_all_reduce.patches, deepseek_v41_all_reduce.is_needed
+        ),
         Feature("DFlash", dflash.patches, dflash.is_needed),
         Feature("Falcon-H1's multipliers", falcon_h1.patches, falcon_h1.is_needed),
         Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),
         Feature("MiniMax-M3's index heads", minimax_m3.patches, minimax_m3.is_needed),
         Feature("MiMo-V2's blocks of scales", mimo_v2.patches, mimo_v2.is_needed),
-        Feature("GLM-5.3-Flash's KDA", glm5next.patches, glm5next.is_needed),
+        Feature("GLM-5.3-Flash", glm5next.patches, glm5next.is_needed),
     ]
 
 

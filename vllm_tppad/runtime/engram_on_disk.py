@@ -33,9 +33,8 @@ class TableOnDisk:
         table.vocab_start_idx, table.vocab_end_idx = 0, len(table.weight)
         table._skip_layerwise_reload = True  # which would wait for its parameters to be filled
         first_place = torch.arange(max_tokens).unsqueeze(1) * table.part_n_hash_cols
-        places = (
-            first_place + torch.arange(table.n_hash_cols) - table.head_start
-        )  # it reads only its own heads'
+        # The kernel reads only the places of this rank's heads.
+        places = first_place + torch.arange(table.n_hash_cols) - table.head_start
         table.register_buffer("places", places.int(), persistent=False)
         wrap_instance_method(table, "lookup", _look_up_in_order)
         for name, parameter in table.named_parameters():

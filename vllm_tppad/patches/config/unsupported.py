@@ -9,7 +9,7 @@ from vllm_tppad.envs import SHARES
 from vllm_tppad.errors import Refused
 from vllm_tppad.layout import families, messages
 from vllm_tppad.layout.layout import Layout
-from vllm_tppad.layout.model import HEADS, LANGUAGE_LAYERS, LAYERS, Kind, lookup_in
+from vllm_tppad.layout.model import HEADS, LAYERS, Kind, lookup_in
 from vllm_tppad.patches.config import options
 
 if TYPE_CHECKING:
@@ -42,14 +42,6 @@ CONFLICTS = (
         "--monokernel is written for equal shards",
         None,
         lambda config: config.kernel_config.monokernel,
-    ),
-    Conflict(
-        "The decode backend latency_specialized is written for equal shards",
-        LANGUAGE_LAYERS,
-        lambda config: (
-            isinstance(config.additional_config, dict)
-            and config.additional_config.get("decode_backend") == "latency_specialized"
-        ),
     ),
     Conflict(
         "Context parallelism in MiniMax-M3's indexer assumes equal heads",

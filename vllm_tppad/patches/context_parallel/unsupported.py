@@ -24,7 +24,8 @@ def check_model(model: nn.Module, plan: ShardPlan, vllm_config: VllmConfig) -> N
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     layout = plan.layout
-    laid_out = [each.name for each in plan.partitions if each.axis.kind == "attention"]
+    is_uneven = bool(layout.uneven(["attention"]))
+    is_laid_out = any(each.axis.kind == "attention" for each in plan.partitions)
     for name, layer in model.named_modules():
         if not isinstance(layer, AttentionLayerBase) or isinstance(layer, MambaBase):
             continue
@@ -33,7 +34,7 @@ def check_model(model: nn.Module, plan: ShardPlan, vllm_config: VllmConfig) -> N
             obstacle = _in_mla(layer, shards.dcp_heads, layout.dcp)
         elif shards and shards.dcp_heads:
             obstacle = _in_attention(layer, vllm_config) or _in_backend(layer)
-        elif layout.uneven(["attention"]) and not shards and (hasattr(layer, "impl") or not laid_out):
+        elif is_uneven and not shards and (hasattr(layer, "impl") or not is_laid_out):
             # Its class is not known, and TP divides it. We have passed over vLLM's check of its KV heads.
             obstacle = "is not known to be exact with DCP", ""
         else:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from vllm_tppad.layout import families, kv_slots
-from vllm_tppad.layout.shard_plan import LayerShards
+from vllm_tppad.layout.shard_plan import LayerShards, ShardPlan
 from vllm_tppad.patches.config.metadata import draft_of
 from vllm_tppad.patches.kv_cache.specs import PLAIN_BACKENDS
 from vllm_tppad.patches.records import shards_of
@@ -21,7 +21,7 @@ from vllm_tppad.patching import wrap_instance_method
 _READING_DRAFTS = ("gemma4_mtp",)  # model types that attend to their target's caches
 
 
-def share_caches(model: nn.Module, rank: int) -> None:
+def share_caches(model: nn.Module, plan: ShardPlan) -> None:
     """For a model that runs all of its layers on every token, which a draft need not."""
     modules = [each for each in model.modules() if type(each).__name__ in families.SHARE_CACHE_WHEN_IDLE]
     if _has_readers(modules):
@@ -34,12 +34,13 @@ def share_caches(model: nn.Module, rank: int) -> None:
                 layer
             ] = shards
     for layers in by_kind.values():
-        _share(layers, rank)
+        _share(layers, plan)
 
 
-def _share(layers: dict[nn.Module, LayerShards], rank: int) -> None:
+def _share(layers: dict[nn.Module, LayerShards], plan: ShardPlan) -> None:
+    rank = plan.rank
     caches = [shards.caches or [] for shards in layers.values()]
-    targets = kv_slots.shared_layers(caches)
+    targets = kv_slots.shared_layers(caches, equal_shares=not plan.layout.shares)
     target_name = list(layers)[targets[rank]].layer_name
     for index, (layer, shards) in enumerate(layers.items()):
         shards.caches = [

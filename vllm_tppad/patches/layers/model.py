@@ -121,7 +121,7 @@ def construct_model(original: Callable[..., None], self: nn.Module, *args: objec
         context_parallel.equip_layers(self, plan, vllm_config)
     # Fast prefill would skip the prompt in a last layer that shares a cache.
     elif not is_draft and not vllm_config.cache_config.kv_sharing_fast_prefill:
-        idle_layers.share_caches(self, plan.rank)
+        idle_layers.share_caches(self, plan)
     records.keep(plan)
     _log_summary(plan, vllm_config, is_draft)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.models.deepseek_v41.common.engram import ParallelEngramEmbedding
     from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
+_MAPPING_FORMATS = ("auto", "hf", "safetensors", "dummy")  # which hand over unread views of the files
 
 patches = Patches()
 
@@ -45,13 +46,11 @@ def allow(original: Callable[..., None], self: VllmConfig) -> None:
 
 def _conflict(vllm_config: VllmConfig) -> str | None:
     """These share tables between GPUs, look rows up in a way of their own, or copy the checkpoint."""
-    engram, parallel, loading = (
-        vllm_config.engram_config,
-        vllm_config.parallel_config,
-        vllm_config.load_config,
-    )
+    engram, parallel = vllm_config.engram_config, vllm_config.parallel_config
+    loading = vllm_config.load_config
     assert engram is not None
     extra = vllm_config.additional_config if isinstance(vllm_config.additional_config, dict) else {}
+    loader_options = dict(loading.model_loader_extra_config or {})
     is_used = {
         "peer_group_size": engram.peer_group_size,
         "embedding_across_dp": engram.embedding_across_dp,
@@ -61,11 +60,8 @@ def _conflict(vllm_config: VllmConfig) -> str | None:
         "--monokernel": vllm_config.kernel_config.monokernel,
         "--weight-transfer-config": vllm_config.weight_transfer_config,
         "--cpu-offload-gb": vllm_config.offload_config.uva.cpu_offload_gb,
-        f"--load-format {loading.load_format}": loading.load_format
-        not in ("auto", "hf", "safetensors", "dummy"),
-        "enable_multithread_load": dict(loading.model_loader_extra_config or {}).get(
-            "enable_multithread_load"
-        ),
+        f"--load-format {loading.load_format}": loading.load_format not in _MAPPING_FORMATS,
+        "enable_multithread_load": loader_options.get("enable_multithread_load"),
         "--safetensors-load-strategy": loading.safetensors_load_strategy not in (None, "lazy"),
     }
     return next((name for name, value in is_used.items() if value), None)
