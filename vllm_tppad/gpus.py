@@ -77,6 +77,8 @@ GPUS = (
     Gpu("RTX 5060 Ti", "NVIDIA GeForce RTX 5060 Ti", 16311, (12, 0), 36, 448, 47),
     Gpu("RTX 4090", "NVIDIA GeForce RTX 4090", 24564, (8, 9), 128, 1008, 165),
     Gpu("RTX 4080", "NVIDIA GeForce RTX 4080", 16376, (8, 9), 76, 717, 97),
+    Gpu("RTX 4080 SUPER", "NVIDIA GeForce RTX 4080 SUPER", 16376, (8, 9), 80, 736, 104),
+    Gpu("RTX 4070 Ti SUPER", "NVIDIA GeForce RTX 4070 Ti SUPER", 16376, (8, 9), 66, 672, 88),
     Gpu("RTX 4060 Ti", "NVIDIA GeForce RTX 4060 Ti", 16380, (8, 9), 34, 288, 44, "PCIe", 16),
     Gpu("RTX 3090", "NVIDIA GeForce RTX 3090", 24576, (8, 6), 82, 936, 71),
     Gpu("RTX 3090 Ti", "NVIDIA GeForce RTX 3090 Ti", 24564, (8, 6), 84, 1008, 80),

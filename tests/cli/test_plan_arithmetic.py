@@ -16,7 +16,7 @@ from vllm_tppad.layout.quantization import Quantization
 from vllm_tppad.tools.plan import diagram
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison
-from vllm_tppad.tools.plan.splits import Split, candidates, usable
+from vllm_tppad.tools.plan.splits import Split, candidates, usable, with_deepep
 from vllm_tppad.tools.plan.survey import Built, CacheGroup, Stage, Survey
 
 GIB = 1 << 30
@@ -31,11 +31,12 @@ def built(split, weights, host=0, plugin=False):
     each, block = weights * GIB * split.dp // split.gpus, (5 << 20) // split.gpus
     stage = Stage(each, host * GIB // split.gpus, block * split.dp)
     work = dense(weights * GIB // 2, split.tp)
-    return Built(split, plugin, (stage,) * split.pp, (CacheGroup(16, 1, 8192),), work, 256, 1, kv_bytes=None)
+    groups = (CacheGroup(16, 1, 8192),)
+    return Built(split, plugin, (stage,) * split.pp, groups, work, 256, 1, kv_bytes=None, can_offload=True)
 
 
-def compared(rows, context=8192, batch=8, goal="latency", gpu=H100):
-    return Comparison(replace(SURVEY, built=tuple(rows)), gpu, context, batch, goal)
+def compared(rows, context=8192, batch=8, goal="latency", gpu=H100, **options):
+    return Comparison(replace(SURVEY, built=tuple(rows)), gpu, context, batch, goal, **options)
 
 
 def best(*arguments, **options):
@@ -48,7 +49,7 @@ def best(*arguments, **options):
         (1, 8, "TP 1"),
         (3, 0, "TP 3, TP 2, PP 3, DP 3"),
         (6, 0, "TP 6, TP 4, TP 2 x PP 3, DP 6, TP 2 x DP 3, TP 3 x DP 2"),
-        (15, 8, "TP 14, TP 8, TP 2 x PP 7, TP 7 x PP 2"),
+        (15, 8, "TP 14, TP 8, TP 2 x PP 7, TP 7 x PP 2, TP 15 + Ray"),
         (32, 256, "TP 32, TP 8 x PP 4, TP 32 + EP, DP 32 + EP"),
         (128, 8, "TP 128, TP 64, TP 16 x PP 8"),
     ],
@@ -65,6 +66,17 @@ def test_dcp_is_offered_where_ranks_would_repeat_a_cache(kv_heads, latent, count
     assert max(split.dcp for split in candidates(sizes, 0, count, 8, latent)) == dcp
 
 
+def test_dcp_stays_inside_a_node():
+    assert [str(s) for s in candidates(LLAMA, 256, 16, 8, latent=True) if s.dcp > 1] == [
+        "TP 8 x PP 2 + DCP 8"
+    ]
+
+
+@pytest.mark.parametrize("count, per_node, offered", [(8, 8, 0), (12, 8, 0), (16, 4, 0), (24, 8, 1)])
+def test_deepep_is_offered_on_whole_nodes_of_eight(count, per_node, offered):
+    assert len(with_deepep(candidates(LLAMA, 256, count, per_node), per_node)) == offered
+
+
 def test_nodes_are_filled_equally():
     assert [usable(count, per_node=8) for count in (7, 9, 12, 15, 17, 20)] == [7, 8, 12, 14, 16, 18]
     assert usable(15, per_node=5) == usable(15, per_node=1) == 15
@@ -75,7 +87,7 @@ def test_nodes_are_filled_equally():
 def test_every_candidate_keeps_to_the_gpus_and_the_nodes(count, per_node):
     for split in candidates(LLAMA, 256, count, per_node):
         each, extra = divmod(split.gpus, split.nodes(per_node))
-        assert split.gpus <= count and each <= per_node and not extra
+        assert split.gpus <= count and each + bool(extra) <= per_node and bool(extra) == split.ray
 
 
 @quick
@@ -108,6 +120,28 @@ def test_a_layout_that_holds_the_batch_beats_a_faster_one():
     assert [best(rows, batch=batch) for batch in (1, 32)] == ["TP 2", "PP 3"]
 
 
+def test_a_tie_does_not_go_to_ray_for_a_little_more_cache():
+    comparison = compared([built(Split(14), 700), built(Split(15, ray=True), 700)])
+    plain, on_ray = comparison.rows
+    assert comparison.speed(on_ray) < comparison.speed(plain) and on_ray.kv_tokens > 1.1 * plain.kv_tokens
+    assert comparison.best is plain
+
+
+@pytest.mark.parametrize(
+    "split, context, host_gib, gib",
+    [
+        (Split(4), 32768, 2048, 336),  # twice the GPUs' 168 GiB
+        (Split(4), 32768, 512, 256),  # half the host
+        (Split(4), 32768, 400, 0),  # it would hold little that the GPUs do not
+        (Split(4), 8192, 2048, 0),
+        (Split(4, dp=2), 32768, 1024, 256),  # each replica takes its own
+    ],
+)
+def test_the_size_of_kv_offloading(split, context, host_gib, gib):
+    comparison = compared([built(split, 131)], context, host_memory=host_gib * GIB)
+    assert comparison.offloading(comparison.best) == gib
+
+
 def test_each_goal_has_its_layout():
     rows = built(Split(4), 16), built(Split(1, dp=4), 16)
     assert [best(rows, 2048, goal=goal) for goal in ("latency", "throughput", "context")] == [
@@ -134,8 +168,8 @@ def test_a_layout_serves_no_more_requests_than_it_holds(context, batch, goal):
         (4, [Split(4)], 8192, []),
         (7, [Split(7)], 8192, ["VLLM_TPPAD_ALL_REDUCE=1"]),
         (4, [Split(4)], 32768, ["--kv-offloading-size"]),
-        (15, [Split(14), Split(7, pp=2)], 8192, ["at most 14 of the 15", "slower network, use TP 7 x PP 2"]),
-        (16, [Split(1, dp=16, ep=True)], 8192, ["crosses nodes", "--all2all-backend deepep_low_latency"]),
+        (15, [Split(14), Split(7, pp=2)], 8192, ["can use 14 of the 15", "slower network, use TP 7 x PP 2"]),
+        (16, [Split(1, dp=16, ep=True, deepep=True)], 8192, ["needs DeepEP", "crosses nodes"]),
     ],
 )
 def test_the_notes(count, splits, context, words):

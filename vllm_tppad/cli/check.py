@@ -61,8 +61,10 @@ def check(
             f"a request may take {plan.max_model_len:,}."
         )
     if plan.kv_tokens and not deployment.kv_bytes:
+        deepep = f", and {size(deployment.buffers)} for DeepEP" if deployment.buffers else ""
         print(
-            f"That is an estimate, with {size(gpu.working_memory)} set aside for activations and CUDA graphs."
+            f"That is an estimate, with {size(gpu.working_memory)} set aside "
+            f"for activations and CUDA graphs{deepep}."
         )
     unchecked = sorted(started.kernels - contracts.TABLE.keys())
     known, launched = len(started.kernels) - len(unchecked), len(started.kernels)

@@ -14,12 +14,14 @@ from vllm_tppad.tools.machine import DEFAULT_GPU, Step, gpu_count
 _NUMBER = r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12}(?:\.\d{1,6})?)"  # with its thousands marked, or a fraction
 
 
-def mebibytes(text: str) -> int:
-    """A GPU's memory as people write it. Makers mean GiB by GB."""
-    found = re.fullmatch(rf"\s*{_NUMBER}\s*(?:([gm])(?:i?b)?)?\s*", text, re.I)
-    size = _value(found[1]) * (1 if found[2] in ("m", "M") else 1024) if found else 0
-    if not 1 << 10 <= size <= 1 << 22:
-        raise Failure(f"--gpu-memory takes 1 to 4096 GiB, written as 24, 79.6GiB or 81559MiB, not {text!r}.")
+def mebibytes(text: str, option: str = "--gpu-memory", most_gib: int = 4096) -> int:
+    """Memory as people write it. Makers mean GiB by GB."""
+    found = re.fullmatch(rf"\s*{_NUMBER}\s*(?:([mgt])(?:i?b)?)?\s*", text, re.I)
+    size = _value(found[1]) * 1024 ** "mgt".index((found[2] or "g").lower()) if found else 0
+    if not 1 << 10 <= size <= most_gib << 10:
+        raise Failure(
+            f"{option} takes 1 to {most_gib} GiB, written as 24, 79.6GiB or 81559MiB, not {text!r}."
+        )
     return int(size)
 
 

@@ -9,12 +9,15 @@ import typer
 
 from vllm_tppad import envs
 from vllm_tppad.cli import common, plan_report
+from vllm_tppad.gpus import Gpu
 from vllm_tppad.tools import machine, models
 from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.plan import command, offloading
 from vllm_tppad.tools.plan.choice import DEFAULT_CONTEXT, Comparison, Goal
 from vllm_tppad.tools.plan.run import Question
 
 MOST_REQUESTS = 1 << 16
+MOST_HOST_GIB = 1 << 16
 
 
 def plan(
@@ -33,6 +36,15 @@ def plan(
         ),
     ] = None,
     pcie: Annotated[bool, typer.Option("--pcie", help="The GPUs are not joined by NVLink.")] = False,
+    host_mib: Annotated[
+        int | None,
+        typer.Option(
+            "--host-memory",
+            parser=partial(common.mebibytes, option="--host-memory", most_gib=MOST_HOST_GIB),
+            metavar="GIB",
+            help="Each node's RAM, for KV offloading.",
+        ),
+    ] = None,
     length: Annotated[
         str | None,
         typer.Option(
@@ -74,6 +86,7 @@ def plan(
     """
     gpu = machine.choose_gpu(gpu_name, gpu_memory)
     gpu = replace(gpu.on_pcie() if pcie else gpu, per_node=per_node or gpu.per_node)
+    is_here = gpu_name is None and bool(machine.local_gpus())
     count = count or len(machine.local_gpus())
     if not count:
         raise Failure(
@@ -86,11 +99,19 @@ def plan(
     with models.resolve(name, revision) as model:
         question = Question(model, gpu, count, flags, length)
         survey = question.survey(verbose, common.progress)
-    comparison = Comparison(survey, gpu, question.context(survey, context), batch, goal, fast_all_reduce)
-    command = partial(question.command, survey)
+    host_memory = host_mib << 20 if host_mib else _host_memory(gpu, count, is_here)
+    context = question.context(survey, context)
+    comparison = Comparison(survey, gpu, context, batch, goal, fast_all_reduce, host_memory)
+    line = partial(command.line, question, comparison)
     if as_json:
-        print(json.dumps(plan_report.data(name, count, comparison, command), indent=2), flush=True)
+        print(json.dumps(plan_report.data(name, count, comparison, line), indent=2), flush=True)
     else:
-        plan_report.show(name, count, comparison, command, length_given=length is not None)
+        plan_report.show(name, count, comparison, line, length_given=length is not None)
     if not comparison.best:
         raise Failure(f"It does not fit {count} x {gpu.name}.", code=1)
+
+
+def _host_memory(gpu: Gpu, count: int, is_here: bool) -> int | None:
+    import psutil
+
+    return psutil.virtual_memory().total if is_here else offloading.assumed_host_memory(gpu, count)

@@ -4,46 +4,65 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_tppad.tools.plan import on_disk
+from vllm_tppad.tools.plan import command, offloading, on_disk
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison
 from vllm_tppad.tools.plan.splits import usable
 from vllm_tppad.tools.text import duration, size
 from vllm_tppad.tools.timing.collectives import NETWORK_GBPS
 
-LONG_CONTEXT = 32_000
 NOTICEABLE = 0.01
 
 
 def notes(count: int, comparison: Comparison) -> Iterator[str]:
     gpu, best = comparison.gpu, comparison.best
     if (even := usable(count, gpu.per_node)) < count:
-        yield (
-            f"vLLM wants the same number of GPUs on each node, so these layouts use at most {even} of the "
-            f"{count}. Only Ray (--distributed-executor-backend ray) can place ranks on unequal nodes."
-        )
+        yield f"Without Ray, vLLM wants as many GPUs on each node, and can use {even} of the {count}."
+    for row in comparison.rows:
+        if row.fits:
+            yield from _needs(row, is_best=row is best)
     if best and (speed := comparison.speed(best)):
         yield from _tables(comparison, best)
         yield from _all_reduce(comparison, best, speed.tokens_per_second)
         yield from _network(comparison, best)
-        if min(comparison.context, best.longest) >= LONG_CONTEXT and not gpu.unified_memory:
-            yield (
-                "If requests return to a long prefix, add --kv-offloading-size with the GiB of host memory "
-                f"to keep it in. That saves most of the {duration(speed.first_token)} to the first token "
-                "once the prefix has left the GPUs. It allows no longer or further requests."
-            )
-    for row in comparison.rows:
-        split = row.built.split
-        if row.fits and split.ep and split.dp > gpu.per_node and gpu.multicast:
-            yield (
-                f"{split} is estimated with vLLM's default exchange, which sends every token to every rank. "
-                "With DeepEP installed, add --all2all-backend deepep_low_latency, which sends it only to its "
-                "experts."
-            )
+        yield from _offloading(comparison, best, speed.first_token)
+
+
+def _needs(row: Capacity, is_best: bool) -> Iterator[str]:
+    """What a layout takes beside vLLM and the plugin, and its flags unless its command is printed."""
+    split = row.built.split
+    flags = "" if is_best else f" It takes {shlex.join(command.flags_of(split.options(row.gpu.per_node)))}."
+    if split.ray:
+        yield f"{split} needs Ray started on every node, and its command is run on one of them.{flags}"
+    if split.deepep:
+        yield (
+            f"{split} needs DeepEP and GPU-initiated RDMA, and {size(row.built.buffers)} of each GPU. "
+            f"It sends a token only to its experts, and prefills {row.built.work.chunk:,} a step.{flags}"
+        )
+
+
+def _offloading(comparison: Comparison, best: Capacity, first_token: float) -> Iterator[str]:
+    if not offloading.helps(best, comparison.context):
+        return
+    gain = (
+        f"A request that returns to a long prefix then saves most of the {duration(first_token)} "
+        "to its first token. It allows no longer or further requests."
+    )
+    host = comparison.host_memory
+    if host and comparison.offloading(best):
+        yield (
+            f"--kv-offloading-size keeps prefixes in the host's /dev/shm once they leave the GPUs. {gain} "
+            f"Its size takes a node to have {host >> 30:,} GiB of RAM; if not, give --host-memory."
+        )
+    else:
+        yield (
+            f"If a node has over {offloading.least_host_memory(best) >> 30:,} GiB of RAM, "
+            f"give --host-memory, and the command gets --kv-offloading-size. {gain}"
+        )
 
 
 def _tables(comparison: Comparison, best: Capacity) -> Iterator[str]:
-    if comparison.survey.tables_on_disk:
+    if best.built.tables_on_disk:
         worst, at_best = (
             (on_disk.free(best.built, comparison.gpu, beside) - (best.built.kv_bytes or 0)) / 2**30
             for beside in (on_disk.MOST_BESIDE, on_disk.LEAST_BESIDE)

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_tppad.cli.common import print_table
 from vllm_tppad.cli.plan_notes import notes
 from vllm_tppad.tools.errors import will_not_start
-from vllm_tppad.tools.plan import diagram
+from vllm_tppad.tools.plan import diagram, on_disk
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison, output_of
 from vllm_tppad.tools.text import duration, size
@@ -46,6 +46,7 @@ def data(name: str, count: int, comparison: Comparison, command: Command) -> dic
             "time_to_first_token_ms": speed and round(1000 * speed.first_token, 1),
             "time_per_token_ms": speed and round(1000 * speed.next_token, 2),
             "output_tokens_per_s": speed and round(speed.tokens_per_second, 1),
+            "kv_offloading_gib": comparison.offloading(row),
             "command": command(row) if row.fits else None,
             "heads": {
                 axis: [
@@ -123,9 +124,9 @@ def _table(comparison: Comparison) -> None:
     header = "Layout", "By", "Weights\nGiB a GPU", "KV tokens", "Longest\ncontext", at
     print_table(header, map(cells, rows))
     legend = f"Estimates: {size(gpu.working_memory)} a GPU is set aside for activations and CUDA graphs."
-    if comparison.survey.tables_on_disk:
+    if rows[0].built.tables_on_disk:
         legend = (
-            f"Estimates: {size(rows[0].built.beside)} a GPU is set aside for the host and for activations."
+            f"Estimates: {size(on_disk.LEAST_BESIDE)} a GPU is set aside for the host and for activations."
         )
     if any(row.fullest.host for row in rows):
         shared = f", whose memory a {gpu.name} shares" if gpu.unified_memory else ""
@@ -193,7 +194,7 @@ def _too_long(row: Capacity, auto: bool, given: bool) -> None:
     _say(
         f"{source} of {row.length:,} tokens does not fit{'' if auto else ', so vLLM would stop at start'}: "
         f"at {row.built.split} one such request takes {size(row.request_bytes(row.length))} of KV cache "
-        f"a GPU, and {size(row.built.kv_bytes or row.room - row.taken)} is left for it. "
+        f"a GPU, and {size(row.cache_bytes)} is left for it. "
         f"The largest --max-model-len that fits is about {row.longest:,}. "
         "With --max-model-len auto, vLLM finds that length as it starts."
     )
@@ -236,7 +237,7 @@ def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
 
 
 def _serve(row: Capacity, command: Command) -> None:
-    nodes = row.built.split.nodes(row.gpu.per_node)
+    nodes = 1 if row.built.split.ray else row.built.split.nodes(row.gpu.per_node)
     for node in range(nodes if nodes <= NODES_IN_FULL else 1):
         print(f"  {command(row, node)}\n", flush=True)  # never wrapped, so that it can be copied
     if nodes > NODES_IN_FULL:

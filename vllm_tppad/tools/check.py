@@ -9,7 +9,7 @@ from vllm_tppad import gpus
 from vllm_tppad.errors import Refused
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.nogpu.start.results import CannotTell, Started, Weights, WouldFail
-from vllm_tppad.tools import machine, serve_flags
+from vllm_tppad.tools import buffers, machine, serve_flags
 from vllm_tppad.tools.errors import Failure, one_line, will_not_start
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.text import size
@@ -27,6 +27,7 @@ class Deployment:
 
     split: Split
     kv_bytes: int | None  # if the flags fix it
+    buffers: int  # DeepEP's, on each GPU
 
 
 class BadSplit(Failure):
@@ -82,7 +83,7 @@ def _deployment(config: "VllmConfig") -> Deployment:
         parallel.enable_expert_parallel,
         parallel.decode_context_parallel_size,
     )
-    return Deployment(split, config.cache_config.kv_cache_memory_bytes)
+    return Deployment(split, config.cache_config.kv_cache_memory_bytes, buffers.of_deepep(config))
 
 
 def _check_possible(config: dict[str, Any]) -> None:
@@ -104,12 +105,13 @@ def _check_possible(config: dict[str, Any]) -> None:
 def _kv_bytes(gpu: gpus.Gpu, deployment: Deployment, config: "VllmConfig", weights: list[Weights]) -> int:
     """What is left for a rank's cache, if its weights fit."""
     needed = max(each.on_gpu + each.on_host * gpu.unified_memory for each in weights)
-    if needed + (deployment.kv_bytes or 0) + gpu.working_memory > gpu.memory:
+    working = gpu.working_memory + deployment.buffers
+    if needed + (deployment.kv_bytes or 0) + working > gpu.memory:
         cache = f", {size(deployment.kv_bytes)} of KV cache" if deployment.kv_bytes else ""
         raise TooLarge(
             f"It will not start. At {deployment.split} a rank needs {size(needed)} of weights{cache} "
-            f"and about {size(gpu.working_memory)} to work in, and one {gpu.name} has {size(gpu.memory)}.",
+            f"and about {size(working)} to work in, and one {gpu.name} has {size(gpu.memory)}.",
             code=1,
         )
     share = int(gpu.memory * config.cache_config.resolved_gpu_memory_utilization)
-    return deployment.kv_bytes or share - gpu.working_memory - needed
+    return deployment.kv_bytes or share - working - needed

@@ -22,6 +22,16 @@ def name_of(option: list[str]) -> str:
     return option[0].partition("=")[0].replace("_", "-")
 
 
+def names(flags: list[str]) -> set[str]:
+    """The options that these flags give. `--engram-config.disk_offload` gives `--engram-config`."""
+    return {name_of(option).partition(".")[0] for option in options(flags)}
+
+
+def flag_of(argument: str) -> str:
+    """The flag that sets one of the engine's arguments."""
+    return f"--{argument.replace('_', '-')}"
+
+
 def parse(flags: list[str]) -> bytes:
     """From the model and its flags: the engine's arguments, pickled so that a caller needs no vLLM."""
     import cloudpickle

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from vllm_tppad.gpus import Gpu
+from vllm_tppad.tools.plan import on_disk
 from vllm_tppad.tools.plan.survey import Built, Stage
 
 SHORTEST = 4096  # a split that holds no request of this length is of no use
@@ -22,7 +23,8 @@ class Capacity:
     def room(self) -> int:
         """For weights and KV cache. With a cache of a fixed size, vLLM ignores its share."""
         share = 1 if self.built.kv_bytes else self.built.utilization
-        return int(self.gpu.memory * share) - max(self.gpu.working_memory, self.built.beside)
+        beside = on_disk.LEAST_BESIDE if self.built.tables_on_disk else self.gpu.working_memory
+        return int(self.gpu.memory * share) - beside - self.built.buffers
 
     @property
     def fullest(self) -> Stage:
@@ -61,6 +63,11 @@ class Capacity:
     def request_bytes(self, length: int) -> int:
         """The KV cache that one request takes on a GPU."""
         return self._needed(length) * max(stage.block for stage in self.built.stages)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The whole KV cache on that GPU."""
+        return self._blocks * max(stage.block for stage in self.built.stages)
 
     def within_reach(self, gpus: int) -> bool:
         """Whether these weights might fit this many GPUs, if another split repeated less of them."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from vllm_tppad.gpus import GPUS, Gpu
+from vllm_tppad.tools.plan import offloading
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.plan.survey import Survey
@@ -39,6 +40,7 @@ class Comparison:
     batch: int
     goal: Goal = "latency"
     fast_all_reduce: bool = False
+    host_memory: int | None = None  # of each node
 
     @cached_property
     def rows(self) -> list[Capacity]:
@@ -55,7 +57,8 @@ class Comparison:
             rows = _roomiest(rows)
         rows = [row for row in rows if not any(self._idles_for_little(row, other) for other in rows)]
         fastest = max(map(self._rate, rows))
-        rows = _roomiest([row for row in rows if TIE * self._rate(row) >= fastest])
+        rows = [row for row in rows if TIE * self._rate(row) >= fastest]
+        rows = _roomiest([row for row in rows if not any(self._yields_to(row, other) for other in rows)])
         return min(rows, key=lambda row: (row.built.plugin, -self._rate(row)))
 
     def speed(self, row: Capacity) -> Speed | None:
@@ -68,6 +71,10 @@ class Comparison:
             return None
         own, best = (serving.decode(self._steps(r), self.batch, self.context) for r in (row, self.best))
         return own / best
+
+    def offloading(self, row: Capacity) -> int:
+        """The GiB for `--kv-offloading-size`, or 0."""
+        return offloading.gibibytes(row, self.context, self.host_memory)
 
     def other_gpus(self) -> list[Gpu]:
         """Those whose memory would hold one of these builds."""
@@ -111,6 +118,13 @@ class Comparison:
             and other.kv_tokens >= MUCH_MORE_CACHE * row.kv_tokens
             and self._rate(row) < WORTH_IDLE_GPUS * self._rate(other)
         )
+
+    def _yields_to(self, row: Capacity, other: Capacity) -> bool:
+        """In a tie, only much more cache justifies Ray, DeepEP, or a pipeline that is no faster."""
+        ours, theirs = row.built.split, other.built.split
+        if theirs.ray or theirs.deepep or row.kv_tokens >= MUCH_MORE_CACHE * other.kv_tokens:
+            return False
+        return ours.ray or ours.deepep or (ours.pp > theirs.pp == 1 and self._rate(row) <= self._rate(other))
 
 
 def output_of(length: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_tppad.gpus import Gpu
-from vllm_tppad.tools.plan.survey import Built, Survey
+from vllm_tppad.tools.plan.survey import Built
 
 FLAGS = ["--engram-config", '{"disk_offload": true}']
 # With these, NCCL pins 0.14 GiB on a Spark and not 4.7.
@@ -18,16 +18,10 @@ LEAST_BESIDE, MOST_BESIDE = 18 << 30, 25 << 30
 _GIB = 1 << 30
 
 
-def with_fixed_caches(survey: Survey, gpu: Gpu) -> Survey:
-    """By default vLLM's cache would take the memory that the host needs."""
-
-    def fixed(built: Built) -> Built:
-        surely_free = free(built, gpu, MOST_BESIDE)
-        return replace(
-            built, kv_bytes=built.kv_bytes or max(1, surely_free // _GIB) * _GIB, beside=LEAST_BESIDE
-        )
-
-    return replace(survey, built=tuple(map(fixed, survey.built)), larger=None, tables_on_disk=True)
+def with_fixed_cache(built: Built, gpu: Gpu) -> Built:
+    """One that was built with `FLAGS`. By default vLLM's cache would take the memory that the host needs."""
+    surely_free = max(1, free(built, gpu, MOST_BESIDE) // _GIB) * _GIB
+    return replace(built, kv_bytes=built.kv_bytes or surely_free, tables_on_disk=True)
 
 
 def free(built: Built, gpu: Gpu, beside: int) -> int:

@@ -1,18 +1,16 @@
-"""Survey a model's layouts, or take the survey from the cache, and say how to serve each."""
+"""Survey a model's layouts, or take the survey from the cache."""
 
 import gc
-import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_tppad import nogpu
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure, will_not_start
 from vllm_tppad.tools.models import ModelSource
-from vllm_tppad.tools.plan import cache, on_disk
-from vllm_tppad.tools.plan.capacity import Capacity
+from vllm_tppad.tools.plan import cache
 from vllm_tppad.tools.plan.choice import DEFAULT_CONTEXT
 from vllm_tppad.tools.plan.survey import Survey
 
@@ -28,34 +26,19 @@ class Question:
     max_model_len: str | None  # as vLLM reads it
 
     @property
-    def _length_flags(self) -> list[str]:
+    def length_flags(self) -> list[str]:
         return [] if self.max_model_len is None else ["--max-model-len", self.max_model_len]
 
     def survey(self, verbose: bool, progress: Progress) -> Survey:
-        """With the model's tables on disk, if the GPUs share the host's memory and it fits only so."""
-        survey = self._survey(verbose, progress)
-        is_ours_to_choose = not any("engram" in flag for flag in self.flags)
-        if survey.has_tables and self.gpu.unified_memory and is_ours_to_choose and not self._fits(survey):
-            asked = replace(self, flags=[*self.flags, *on_disk.FLAGS])
-            leaner = on_disk.with_fixed_caches(asked._survey(verbose, progress), self.gpu)
-            if self._fits(leaner):
-                return leaner
-        return survey
-
-    def _fits(self, survey: Survey) -> bool:
-        return any(Capacity(built, self.gpu, survey.length).fits for built in survey.built)
-
-    def _survey(self, verbose: bool, progress: Progress) -> Survey:
         """Raises `Failure` if no layout starts. To show vLLM's log, it has to build them again."""
-        gpu, count = self.gpu, self.count
+        gpu, count, flags = self.gpu, self.count, [*self.flags, *self.length_flags]
 
         def make() -> Survey:
             with machine.launch(None, verbose) as bare, progress() as step:
                 step(f"Importing vLLM and building each layout on a dry {gpu.name}")
-                arguments = [self.model.location, *self.flags, *self._length_flags]
+                arguments = [self.model.location, *flags]
                 return bare.run(_measure, 1, arguments, gpu, count, env=nogpu.environment(gpu.name))[0]
 
-        flags = [*self.flags, *self._length_flags]
         survey = make() if verbose else cache.cached(make, self.model, flags, gpu, count)
         if not survey.built:
             _, first_error = survey.refused[0]
@@ -71,27 +54,6 @@ class Question:
         if self.max_model_len is not None and not survey.auto_length:
             return survey.length
         return min(DEFAULT_CONTEXT, survey.length)
-
-    def command(self, survey: Survey, row: Capacity, node: int = 0) -> str:
-        words = ["vllm", "serve", self.model.served]
-        options = row.built.split.options(row.gpu.per_node)
-        for name, value in options.items():
-            words.append(f"--{name.replace('_', '-')}")
-            if value is not True:
-                words.append(str(value))
-        if "nnodes" in options:
-            words += ["--node-rank", str(node), "--master-addr", "FIRST_NODE", *["--headless"] * (node > 0)]
-        words += self._length_flags if row.longest == row.length else ["--max-model-len", "auto"]
-        if survey.tables_on_disk:
-            words = [
-                "env",
-                *(f"{name}={value}" for name, value in on_disk.NCCL.items()),
-                *words,
-                *on_disk.FLAGS,
-            ]
-            if not any("kv-cache-memory" in flag.replace("_", "-") for flag in self.flags):
-                words += ["--kv-cache-memory-bytes", str(row.built.kv_bytes)]
-        return shlex.join([*words, *self.flags])
 
 
 def _measure(flags: list[str], gpu: Gpu, count: int) -> Survey:

@@ -1,8 +1,10 @@
 """The ways to split a model over GPUs that are worth comparing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from vllm_tppad.layout import deepep
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import ModelSizes
@@ -18,32 +20,44 @@ class Split:
     dp: int = 1
     ep: bool = False
     dcp: int = 1
+    deepep: bool = False  # whether tokens reach their experts through DeepEP's low-latency kernels
+    ray: bool = False
 
     @property
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
 
     def nodes(self, per_node: int) -> int:
-        """vLLM wants the same number of GPUs on each."""
-        return next(n for n in range(-(-self.gpus // per_node), self.gpus + 1) if self.gpus % n == 0)
+        """Without Ray, vLLM wants the same number of GPUs on each."""
+        fewest = math.ceil(self.gpus / per_node)
+        return fewest if self.ray else next(n for n in range(fewest, self.gpus + 1) if self.gpus % n == 0)
 
-    def options(self, per_node: int) -> dict[str, int]:
+    def options(self, per_node: int) -> dict[str, Any]:
         """The engine's arguments, where they differ from its defaults."""
         sizes = {
             "tensor_parallel_size": self.tp,
             "pipeline_parallel_size": self.pp,
             "data_parallel_size": self.dp,
             "decode_context_parallel_size": self.dcp,
-            "nnodes": self.nodes(per_node),
+            "nnodes": 1 if self.ray else self.nodes(per_node),
         }
-        return {name: n for name, n in sizes.items() if n > 1} | (
-            {"enable_expert_parallel": True} if self.ep else {}
-        )
+        choices = {
+            "enable_expert_parallel": self.ep,
+            "all2all_backend": self.deepep and deepep.LOW_LATENCY,
+            "distributed_executor_backend": self.ray and "ray",
+        }
+        return {name: n for name, n in sizes.items() if n > 1} | {
+            name: choice for name, choice in choices.items() if choice
+        }
 
     def __str__(self) -> str:
         sizes = [f"{name} {n}" for name, n in (("TP", self.tp), ("PP", self.pp), ("DP", self.dp)) if n > 1]
-        name = " x ".join(sizes or ["TP 1"])
-        return name + " + EP" * self.ep + f" + DCP {self.dcp}" * (self.dcp > 1)
+        additions = {
+            "DeepEP" if self.deepep else "EP": self.ep,
+            f"DCP {self.dcp}": self.dcp > 1,
+            "Ray": self.ray,
+        }
+        return " + ".join([" x ".join(sizes or ["TP 1"]), *(name for name in additions if additions[name])])
 
 
 def usable(gpus: int, per_node: int) -> int:
@@ -58,15 +72,20 @@ def candidates(
 
     `latent` says that the model has MLA, whose cache every rank would repeat.
     """
-    gpus = usable(gpus, per_node)
+    present, gpus = gpus, usable(gpus, per_node)
     stock = [tp for tp in range(1, gpus + 1) if not Layout(model, tp).uneven()]
     stages = [tp for tp in range(1, gpus) if gpus % tp == 0 and gpus // tp <= min(model.layers, MOST_STAGES)]
     even = [tp for tp in stages if tp in stock]
     chosen = [tp for tp in even if tp <= per_node][-1:] or even[:1]  # a stage keeps to a node if it can
-    chosen += [tp for tp in stages if tp == gpus // Split(gpus).nodes(per_node)]
+    in_a_node = gpus // Split(gpus).nodes(per_node)
+    chosen += [tp for tp in stages if tp == in_a_node]
     splits = [Split(gpus), Split(stock[-1]), *(Split(tp, pp=gpus // tp) for tp in chosen)]
-    if gpus <= per_node or per_node == 1:
-        splits.append(Split(gpus, dcp=gpus if latent else _dcp_without_repeats(model, gpus)))
+    if present > gpus:
+        splits.append(Split(present, ray=True))
+    widest = gpus if per_node == 1 else in_a_node  # DCP crosses the network only where all else does
+    if widest == gpus or widest in stages:
+        dcp = widest if latent else _dcp_without_repeats(model, widest)
+        splits.append(Split(widest, pp=gpus // widest, dcp=dcp))
     if not experts:  # vLLM's data-parallel ranks share the experts, so they are no replicas
         splits += [
             Split(tp, dp=gpus // tp) for tp in range(1, min(gpus, LARGEST_REPLICA + 1)) if gpus % tp == 0
@@ -74,6 +93,12 @@ def candidates(
     elif 1 < gpus <= experts:
         splits += [Split(gpus, ep=True), Split(1, dp=gpus, ep=True)]
     return list(dict.fromkeys(splits))
+
+
+def with_deepep(splits: list[Split], per_node: int) -> list[Split]:
+    """Those that spread their experts over whole nodes of the size that DeepEP is written for."""
+    wide = (split for split in splits if split.ep and split.dp > per_node == deepep.NODE_RANKS)
+    return [replace(split, deepep=True) for split in wide if split.dp % per_node == 0]
 
 
 def _dcp_without_repeats(model: ModelSizes, tp: int) -> int:

@@ -39,7 +39,9 @@ class Built:
     utilization: float  # vLLM's share of the GPU's memory
     kv_bytes: int | None  # if the flags fix it
     kept_whole: tuple[str, ...] = ()  # what is not split, and what that costs
-    beside: int = 0  # what it needs beside weights and cache, if that is more than a GPU's working memory
+    buffers: int = 0  # DeepEP's, on each GPU
+    can_offload: bool = False  # whether --kv-offloading-size may be added to the flags
+    tables_on_disk: bool = False  # by plan's own choice
 
 
 @dataclass(frozen=True)
@@ -51,4 +53,3 @@ class Survey:
     refused: tuple[tuple[Split, str], ...] = ()  # with the error that `vllm serve` would give
     larger: Built | None = None  # if nothing fits: a TP over more GPUs that does
     has_tables: bool = False  # of n-grams, on the host, that could stay on disk
-    tables_on_disk: bool = False  # by plan's own choice

@@ -3,11 +3,11 @@
 The constants are read off the published timings in `benchmarks/harness/published.py`.
 """
 
+import math
 from dataclasses import dataclass
 
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.layout.layout import CUSTOM_ALL_REDUCE
-from vllm_tppad.tools.plan.splits import Split
 
 MICROSECOND = 1e-6
 
@@ -68,8 +68,8 @@ def send(gpu: Gpu, size: float, between_nodes: bool) -> float:
 
 def _nccl(gpu: Gpu, ranks: int, size: float, slowness: float) -> float:
     """Inside each node, then between them. `slowness` is its latency over an all-reduce's."""
-    nodes = Split(ranks).nodes(gpu.per_node)
-    local = ranks // nodes
+    nodes = math.ceil(ranks / gpu.per_node)
+    local = math.ceil(ranks / nodes)
     within = _within_node(gpu, local, size, slowness * _latency(gpu.interconnect, local))
     return within + _between_nodes(gpu, nodes, local, size, slowness * _latency("network", nodes))
 

@@ -135,8 +135,10 @@ class Steps:
         multicast = work.bfloat16 and (split.tp in (6, 8) or asked_for)
         seconds = 2 * work.layers * collectives.all_reduce(gpu, split.tp, size, multicast)
         seconds += collectives.exchange(gpu, split.tp, 2 * step.requests * work.vocabulary)
-        seconds += 2 * work.expert_layers * collectives.exchange(gpu, split.dp, size * step.busy)
-        crossings = min(Split(split.tp, split.pp).nodes(gpu.per_node), split.pp) - 1
+        # By default every rank gathers every token. DeepEP sends a token once to each of its experts.
+        copies = work.top_k if split.deepep else step.busy
+        seconds += 2 * work.expert_layers * collectives.exchange(gpu, split.dp, size * copies)
+        crossings = min(math.ceil(split.tp * split.pp / gpu.per_node), split.pp) - 1
         return seconds + sum(collectives.send(gpu, 2 * size, hop < crossings) for hop in range(split.pp - 1))
 
     def _dcp(self, layer: Attention) -> int:

@@ -1,0 +1,39 @@
+"""The shell line that serves a layout."""
+
+import shlex
+from typing import Any
+
+from vllm_tppad.tools import serve_flags
+from vllm_tppad.tools.plan import on_disk
+from vllm_tppad.tools.plan.capacity import Capacity
+from vllm_tppad.tools.plan.choice import Comparison
+from vllm_tppad.tools.plan.run import Question
+
+
+def line(question: Question, comparison: Comparison, row: Capacity, node: int = 0) -> str:
+    built = row.built
+    options = built.split.options(row.gpu.per_node)
+    if "nnodes" in options:
+        options |= {"node_rank": node, "master_addr": "FIRST_NODE"} | ({"headless": True} if node else {})
+    if gibibytes := comparison.offloading(row):
+        options["kv_offloading_size"] = gibibytes
+    words = ["vllm", "serve", question.model.served, *flags_of(options)]
+    words += question.length_flags if row.longest == row.length else ["--max-model-len", "auto"]
+    variables: dict[str, str] = {}
+    if built.tables_on_disk:
+        variables |= on_disk.NCCL
+        words += on_disk.FLAGS
+        # vLLM takes the start of a flag for the flag, and its own log suggests --kv-cache-memory.
+        if not {"--kv-cache-memory", "--kv-cache-memory-bytes"} & serve_flags.names(question.flags):
+            words += ["--kv-cache-memory-bytes", str(built.kv_bytes)]
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    return shlex.join([*["env"] * bool(settings), *settings, *words, *question.flags])
+
+
+def flags_of(options: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        flags.append(serve_flags.flag_of(name))
+        if value is not True:
+            flags.append(str(value))
+    return flags
