@@ -39,11 +39,13 @@ def inspect(worker):
             <= runner.kv_cache_config.pipeline_stages[get_pp_group().rank_in_group].bytes_per_block
         )
     layers = config.compilation_config.static_forward_context.values()
+    bound = runner.kv_cache_config.kv_cache_groups
     return SimpleNamespace(
         layout=layout.name,
         shared=sum(bool(getattr(layer, "kv_sharing_target_layer_name", None)) for layer in layers),
-        blocks={group.block_size for group in runner.kv_cache_config.kv_cache_groups},
-        groups=len(runner.kv_cache_config.kv_cache_groups),
+        blocks={group.block_size for group in bound},
+        sliding={group.block_size for group in bound if group.sliding_window_reach},
+        attention_layers=[len(group.layer_names) for group in bound if "self_attn" in str(group.layer_names)],
         kernel_blocks=set(runner.kernel_block_sizes),
     )
 
@@ -106,9 +108,9 @@ def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared,
 @pytest.mark.slow
 def test_flashinfer_gets_a_hybrids_packed_blocks_in_pieces(crowded):
     model = tiny("qwen3_5", **LONG_BLOCKS)
-    options = {"attention_backend": "FLASHINFER", "max_model_len": 512, "num_gpu_blocks_override": 10}
+    options = {"attention_backend": "FLASHINFER", "block_size": 128, "num_gpu_blocks_override": 12}
     for rank in crowded(model, on="sim-h100", **options):
-        assert rank.groups == 2  # so both attention layers are in one, and their pieces alternate
+        assert rank.attention_layers == [2]  # in one group, so their pieces alternate
         assert rank.layout == "BLNHC" and min(rank.kernel_blocks) < min(rank.blocks)
 
 
@@ -118,6 +120,30 @@ def test_unlike_sliding_and_full_layers_are_packed_in_blocks_of_two_lengths(crow
     ranks = crowded(model, on="sim-h100", attention_backend="FLASH_ATTN", block_size=None)
     for rank in ranks:
         assert rank.layout == "BLNHC" and rank.shared == 1 and len(rank.blocks) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive  # as above, with the kinds exchanged
+def test_narrow_sliding_layers_take_the_longer_blocks(crowded):
+    kinds = {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 64,
+    }
+    model = tiny("gemma4", **kinds, head_dim=32, global_head_dim=128, num_global_key_value_heads=2)
+    for rank in crowded(model, on="sim-h100", attention_backend="FLASH_ATTN", block_size=None):
+        assert min(rank.sliding) > min(rank.blocks)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "sizes"), [("qwen3_5", SPARE_RANK), ("gemma4", UNLIKE)])
+@pytest.mark.parametrize("layout", ["", "LBHNC"])
+def test_unequal_shares_under_pressure(crowded, family, sizes, layout):
+    env = {"VLLM_TPPAD_SHARES": "1,4,2"} | ({"VLLM_KV_CACHE_LAYOUT": layout} if layout else {})
+    assert {rank.layout for rank in crowded(tiny(family, **sizes), env, num_gpu_blocks_override=40)} == {
+        layout or "BLHNC"
+    }
 
 
 @pytest.mark.slow

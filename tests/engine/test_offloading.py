@@ -25,6 +25,7 @@ STRIPS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_at
 STRIPS |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 128}
 PAGED = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 FLASHINFER = {"attention_backend": "FLASHINFER"}
+SPLIT = FLASHINFER | {"block_size": 128}  # two of the kernel's
 # Packed, with blocks of two lengths and a shared cache on each rank.
 UNLIKE = {"num_hidden_layers": 9, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
 UNLIKE |= {"num_key_value_heads": 8, "global_head_dim": 128}
@@ -167,10 +168,8 @@ def test_rotating_heads_are_evicted_by_other_requests_and_restored(restores):
         pytest.param("gemma3", {}, offloading(), None, id="sliding strips"),
         pytest.param("gemma3", {}, offloading(SIMPLE), None, id="sliding strips, simple", marks=REPEATS),
         pytest.param("qwen3_5", STRIPS, offloading() | FLASHINFER, PAGED, id="padded strips"),
-        pytest.param("qwen3_5", STRIPS, offloading() | FLASHINFER, None, id="packed and split"),
-        pytest.param(
-            "qwen3_5", STRIPS, offloading(SIMPLE) | FLASHINFER, None, id="split, simple", marks=REPEATS
-        ),
+        pytest.param("qwen3_5", STRIPS, offloading() | SPLIT, None, id="packed and split"),
+        pytest.param("qwen3_5", STRIPS, offloading(SIMPLE) | SPLIT, None, id="split, simple", marks=REPEATS),
         pytest.param("qwen3_5", PACKED, offloading(), None, id="packed", marks=REPEATS),
         pytest.param("gemma4", UNLIKE, offloading() | OWN_BLOCKS, None, id="two lengths", marks=REPEATS),
     ],
@@ -261,3 +260,12 @@ def test_what_is_not_shown_exact_is_refused(dry, family, options, message):
 
     with pytest.raises(ValueError, match=message):
         dry.run(configure, 1, tiny(family))
+
+
+@pytest.mark.slow
+@REPEATS
+@pytest.mark.parametrize("connector", ["OffloadingConnector", SIMPLE])
+def test_unequal_shares_in_a_cache_that_grows(restores, connector):
+    restores(
+        tiny("gemma3"), offloading(connector), prepare=grow_the_cache, env={"VLLM_TPPAD_SHARES": "1,4,2"}
+    )
