@@ -135,6 +135,7 @@ def test_ranks_that_share_a_gpu(command, gpus, before_each_engine):
     """The simulated GPU has no NCCL. It shows that vLLM takes the settings, and which device it would use."""
 
     def check_each_start():
+        from vllm.distributed.device_communicators.flashinfer_all_reduce import get_fi_ar_workspace
         from vllm.platforms import current_platform, interface
 
         from vllm_tppad.nogpu import engine
@@ -143,6 +144,7 @@ def test_ranks_that_share_a_gpu(command, gpus, before_each_engine):
             assert worker.parallel_config.assigned_physical_gpu_ids == interface._assigned_physical_gpu_ids
             assert os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] == "1"
             assert worker.cache_config.gpu_memory_utilization < 1 / 3
+            assert get_fi_ar_workspace(2, 0, 16, 256, None, None) is None
             return current_platform.logical_device_id_to_visible_device_id(worker.local_rank)
 
         def checked(model, start=engine.start, **options):
@@ -154,8 +156,8 @@ def test_ranks_that_share_a_gpu(command, gpus, before_each_engine):
 
     gpus(1)
     before_each_engine(check_each_start)
-    ran = command("verify", tiny("llama", num_hidden_layers=1), "-tp", 3, "--share-gpu", "--enforce-eager")
-    assert ran.code == 0 and "which the ranks share" in ran.out and "have not run --share-gpu" in ran.out
+    ran = command("verify", tiny("llama"), "-tp", 3, "--share-gpu", "--enforce-eager", "--layers", 1)
+    assert ran.code == 0 and "which the ranks share" in ran.out and "not been tested on a GPU" in ran.out
 
 
 def test_the_variables_that_sharing_sets_are_vllms(cpu):
@@ -200,12 +202,13 @@ def test_low_precision_matches_within_its_rounding_noise(command):
         (shift_columns, "mlp", ["--dtype", "bfloat16"]),
         (shift_heads, "self_attn", ["--dtype", "bfloat16", "--against-tp", 2]),
         (shift_heads, "self_attn", ["-dp", 2]),
+        (shift_columns, "mlp", ["-pp", 2]),
     ],
 )
 @pytest.mark.exhaustive_after(1)
 def test_a_span_shifted_by_one_unit_is_traced_to_its_layer(command, before_each_engine, shift, part, flags):
     before_each_engine(partial(shift, 2))
-    model = tiny("qwen3_moe" if "-dp" in flags else "llama")
+    model = tiny("qwen3_moe" if "-dp" in flags else "llama", num_hidden_layers=6 if "-pp" in flags else 3)
     ran = command("verify", model, "-tp", 3, "--json", "--hf-token", "hf_secret", *flags)
     result = json.loads(ran.out)
     assert ran.code == 1 and "Mismatch" in ran.error and result["matches"] is False

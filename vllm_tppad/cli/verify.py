@@ -37,7 +37,7 @@ def verify(
         str | None, typer.Option(metavar="GPU", help="Run vLLM's code for this GPU, on the host.")
     ] = None,
     share_gpu: Annotated[
-        bool, typer.Option("--share-gpu", help="Put all ranks on one GPU. This has never run on one.")
+        bool, typer.Option("--share-gpu", help="Put all ranks on one GPU. It has not been tested on one.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the GPUs and versions.")] = False,
     trust_remote_code: Annotated[

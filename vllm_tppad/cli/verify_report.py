@@ -12,10 +12,10 @@ from vllm_tppad.tools.text import size
 from vllm_tppad.tools.verify import cases
 from vllm_tppad.tools.verify.compare import Verdict
 from vllm_tppad.tools.verify.run import Outcome, Verification
-from vllm_tppad.tools.verify.session import Run
+from vllm_tppad.tools.verify.session import Answer, Run
 
 _NEVER_SHARED = (
-    "The authors have not run --share-gpu on a GPU, and it needs NCCL 2.30. "
+    "--share-gpu has not been tested on a GPU, and it needs NCCL 2.30. "
     "If it fails or hangs, that says nothing about separate GPUs."
 )
 _FEW_TOKENS = 0.02  # of a case
@@ -26,7 +26,7 @@ def introduction(name: str, layers: int | None, verification: Verification) -> s
     part = f"the first {layers} layers of " if layers else ""
     even = f"Stock vLLM splits it evenly at TP {verification.split.tp}, so the plugin lays nothing out."
     lines = [f"Running {part}{name} in {needs.dtype} on {venue.description}.", needs.layout or even]
-    return "\n".join(lines + [_NEVER_SHARED] * (venue.kind == "shared gpu"))
+    return "\n".join(lines + _caveats(verification))
 
 
 def show(verification: Verification, outcome: Outcome) -> None:
@@ -48,7 +48,7 @@ def show(verification: Verification, outcome: Outcome) -> None:
     figures = ("Mean", "Noise") if by_noise else ("Largest",)
     header = ("Case", "Prompt", "Cached", "Compared", *figures, "Tolerance", "Agrees")
     common.print_table(header, map(_row, outcome.verdicts))
-    print(_summary(outcome), *notes(outcome), sep="\n", flush=True)
+    print(_summary(outcome), *_notes(outcome), sep="\n", flush=True)
 
 
 def data(name: str, layers: int | None, verification: Verification, outcome: Outcome) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def data(name: str, layers: int | None, verification: Verification, outcome: Out
         "first_difference": {"case": search.case, **_finite(asdict(search.found))}
         if search and search.found
         else None,
-        "notes": notes(outcome),
+        "notes": _caveats(verification) + _notes(outcome),
         "runs": [
             {
                 "tp": tp,
@@ -86,7 +86,7 @@ def data(name: str, layers: int | None, verification: Verification, outcome: Out
     }
 
 
-def notes(outcome: Outcome) -> list[str]:
+def _notes(outcome: Outcome) -> list[str]:
     """What the figures leave unsaid."""
     lines = [
         "No token came from the prefix cache, so a hit is not verified: "
@@ -111,6 +111,10 @@ def notes(outcome: Outcome) -> list[str]:
     return lines
 
 
+def _caveats(verification: Verification) -> list[str]:
+    return [_NEVER_SHARED] if verification.venue.kind == "shared gpu" else []
+
+
 def _no_layer(case: str, split: Run) -> str:
     rerun = (
         f"No layer differs when the {case} case is rerun eagerly, one request at a time and with no draft."
@@ -127,7 +131,7 @@ def _runs(verification: Verification, outcome: Outcome) -> list[tuple[int, Run]]
     return [(verification.reference.tp, outcome.reference), (verification.split.tp, outcome.split)]
 
 
-def _completion(run: Run) -> Any:
+def _completion(run: Run) -> Answer:
     return run.answers[cases.GREEDY][0]
 
 

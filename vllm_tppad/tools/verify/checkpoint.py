@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
 INDEX = "model.safetensors.index.json"
+SKIP_LATER_LAYERS = f"{__name__}.SkipLaterLayers"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _TOKENIZERS = ("tokenizer*", "tekken.json", "vocab.*")
 _DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
@@ -28,7 +29,7 @@ class Checkpoint:
     def __init__(self, model: ModelSource, layers: int | None, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.config = first_layers(model.config, layers) if layers else model.config
-        self.options = {"worker_extension_cls": f"{__name__}.SkipLaterLayers"} if layers else {}
+        self.options = {"worker_extension_cls": SKIP_LATER_LAYERS} if layers else {}
         self.shards = ["model.safetensors"]
         source = self._fetch(_SMALL_FILES)
         if (source / INDEX).exists():

@@ -57,6 +57,9 @@ class Footprint:
         """For each rank: enough for the prompts of `verify`."""
         return self.given_kv_bytes or max(256 << 20, self.weights // 40, 2 * self.longest * self.token_bytes)
 
+    def step_tokens(self, wanted: int) -> int:
+        return wanted if self.chunks_any_prompt else self.max_num_batched_tokens
+
     def weights_on(self, ranks: int) -> int:
         """On all of them together."""
         return self.replicas * self.weights + (ranks - self.replicas) * self.whole_bytes
@@ -78,8 +81,7 @@ class Footprint:
                 f"of its {size(memory)}. Try --layers 2, or a larger --against-tp."
             )
 
-    def kv_bytes_on_one_gpu(self, ranks: int, memory: int | None) -> int:
-        """For each of the ranks that share it. It is fixed, since none can measure what it alone takes."""
+    def require_one_gpu(self, ranks: int, memory: int | None) -> None:
         memory = memory or self.host_memory
         needed = self.weights_on(ranks) + ranks * (shared_gpu.WORKING_MEMORY + self.kv_bytes)
         if needed > memory * shared_gpu.MEMORY_SHARE:
@@ -87,7 +89,6 @@ class Footprint:
                 f"Too large to share this GPU: {ranks} ranks need about {size(needed)}, and may take "
                 f"{size(memory * shared_gpu.MEMORY_SHARE)}. Try --layers 2, or fewer ranks."
             )
-        return self.kv_bytes
 
 
 def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> Footprint:
@@ -116,7 +117,7 @@ def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> 
         with set_default_torch_dtype(dtype), torch.device("meta"):
             parameters = list(initialize_model(config).parameters())
     dequantized = sum(p.numel() * _VALUES_PACKED.get(str(p.dtype), 0) for p in parameters) * dtype.itemsize
-    head_bytes = 2 * model.get_head_size() * dtype.itemsize
+    kv_heads = model.get_total_num_hidden_layers() * model.get_num_kv_heads(config.parallel_config)
     return Footprint(
         dtype=str(dtype).removeprefix("torch."),
         layout=messages.summary(layout) if layout else None,
@@ -125,9 +126,7 @@ def measure(folder: Path, tp: int, pickled: bytes, on_one_gpu: bool = False) -> 
         replicas=options.get("data_parallel_size", 1),
         given_kv_bytes=options.get("kv_cache_memory_bytes"),
         host_memory=get_available_memory(),
-        token_bytes=model.get_total_num_hidden_layers()
-        * model.get_num_kv_heads(config.parallel_config)
-        * head_bytes,
+        token_bytes=2 * kv_heads * model.get_head_size() * dtype.itemsize,
         max_model_len=model.max_model_len,
         max_num_batched_tokens=scheduler.max_num_batched_tokens,
         max_num_seqs=scheduler.max_num_seqs,

@@ -57,8 +57,11 @@ _recorded: dict[Output, list["Tensor"]] = defaultdict(list)
 
 def watch(model: "nn.Module") -> None:
     """In a worker. vLLM calls a module that it can compile past its hooks, even in eager mode."""
+    from vllm.model_executor.models.utils import PPMissingLayer
+
     for name, layer, module in _watched(model):
-        module.forward = wrap_function(module.forward, _record, name, layer)
+        if not isinstance(module, PPMissingLayer):  # it passes on its input, under another stage's name
+            module.forward = wrap_function(module.forward, _record, name, layer)
 
 
 def take(model: "nn.Module") -> Sketches:
@@ -81,10 +84,10 @@ def _watched(module: "nn.Module", prefix: str = "") -> Iterator[tuple[str, str, 
                 yield f"{path}.{index}", f"{path}.{index}", layer
                 for part_name, part in layer.named_children():
                     yield f"{path}.{index}.{part_name}", f"{path}.{index}", part
-            continue
-        yield path, path, child
-        if any(isinstance(each, nn.ModuleList) for each in child.modules()):
+        elif any(isinstance(each, nn.ModuleList) for each in child.modules()):
             yield from _watched(child, f"{path}.")
+        else:
+            yield path, path, child
 
 
 def _record(name: str, layer: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -61,13 +61,16 @@ class Verification:
         (needs,) = launcher.run(footprint.measure, 1, checkpoint.folder, tp, options, shared)
         lengths = venue.lengths.within(needs.max_model_len)
         self.footprint = needs = replace(needs, longest=lengths.longest)
-        settings = venue.settings(needs, tp, against_tp) | checkpoint.options | {"enable_trace_replay": True}
+        venue.require_room(needs, tp, against_tp)
         try:
-            venue.settings(replace(needs, whole_bytes=needs.weights if needs.layout else 0), tp, against_tp)
+            venue.require_room(
+                replace(needs, whole_bytes=needs.weights if needs.layout else 0), tp, against_tp
+            )
         except footprint.TooLarge:  # only now does it matter which modules every rank holds whole
             with machine.launch(machine.DEFAULT_GPU, verbose=False) as dry:
                 (whole,) = dry.run(footprint.measure_whole, 1, checkpoint.folder, tp, options, needs.dtype)
-            venue.settings(replace(needs, whole_bytes=whole), tp, against_tp)
+            venue.require_room(replace(needs, whole_bytes=whole), tp, against_tp)
+        settings = venue.settings(needs) | checkpoint.options | {"enable_trace_replay": True}
         self.split = session.Job(folder, tp, options, settings, lengths, needs.ranks * shared)
         self.reference = replace(
             self.split, tp=against_tp, ranks_on_one_gpu=against_tp * shared, is_reference=True

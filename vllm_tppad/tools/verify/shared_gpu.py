@@ -5,6 +5,7 @@ from typing import Any
 from unittest import mock
 
 from vllm_tppad import envs
+from vllm_tppad.tools.verify.checkpoint import SKIP_LATER_LAYERS, SkipLaterLayers
 
 MEMORY_SHARE = 0.8  # of the GPU, for all ranks together
 WORKING_MEMORY = 2 << 30  # for each rank's CUDA context, NCCL buffers, activations and graphs
@@ -29,6 +30,23 @@ _ENVIRONMENT = {
 EXECUTOR = {"distributed_executor_backend": "mp"}
 
 
+class NoFusedAllReduce:
+    """A vLLM worker extension. Some models call FlashInfer's all-reduce themselves if it has a backend."""
+
+    def init_worker_extension(self) -> None:
+        from vllm.distributed.device_communicators import flashinfer_all_reduce
+
+        flashinfer_all_reduce._resolve_fi_ar_backend = lambda group: (None, False)
+
+
+class NoFusedAllReduceInFirstLayers(SkipLaterLayers):
+    """A worker takes only one extension."""
+
+    def init_worker_extension(self) -> None:
+        SkipLaterLayers.init_worker_extension(self)
+        NoFusedAllReduce().init_worker_extension()
+
+
 def share(options: dict[str, Any], ranks: int) -> dict[str, Any]:
     """Prepare a launcher's process to start an engine with these options, and return those to use."""
     from vllm.config import CompilationConfig
@@ -45,7 +63,13 @@ def share(options: dict[str, Any], ranks: int) -> dict[str, Any]:
     mock.patch.object(EngineArgs, "_resolve_device_ids", the_first_for_all).start()
     compilation = options.get("compilation_config") or CompilationConfig()
     compilation.pass_config.fuse_allreduce_rms = False
+    extensions = {
+        "": f"{__name__}.NoFusedAllReduce",
+        SKIP_LATER_LAYERS: f"{__name__}.NoFusedAllReduceInFirstLayers",
+    }
+    extension = options.get("worker_extension_cls", "")
     return options | {
+        "worker_extension_cls": extensions.get(extension, extension),
         **EXECUTOR,
         "compilation_config": compilation,
         "disable_custom_all_reduce": True,

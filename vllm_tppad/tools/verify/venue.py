@@ -13,6 +13,7 @@ from vllm_tppad.tools.verify.footprint import GPU_SHARE, Footprint
 Kind = Literal["gpus", "shared gpu", "simulated gpus", "cpu ranks"]
 
 _HOST_MODEL_LEN = 2048  # room for an image
+_HOST_BATCHED_TOKENS = 256  # so that the long prompt takes several steps
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,30 @@ class Venue:
     description: str
     lengths: cases.Lengths
 
-    def settings(self, needs: Footprint, tp: int, against_tp: int) -> dict[str, Any]:
-        """For `vllm.LLM`, where the user's flags say nothing. Fails if the model is too large."""
+    def require_room(self, needs: Footprint, tp: int, against_tp: int) -> None:
         if self.platform:
-            needs.require_host(max(needs.ranks, against_tp))
-            length = min(needs.max_model_len, _HOST_MODEL_LEN)
+            return needs.require_host(max(needs.ranks, against_tp))
+        memories = [memory for _, memory in machine.local_gpus()]
+        if self.kind == "shared gpu":
+            return needs.require_one_gpu(max(needs.ranks, against_tp), memories[0])
+        if needs.ranks > len(memories):
+            raise Failure(
+                f"These flags need {needs.ranks} GPUs, and there are {len(memories)}. "
+                "Pass --share-gpu, --simulate or --cpu."
+            )
+        used = memories[: max(needs.ranks, against_tp)]
+        needs.require_gpus(min(tp, against_tp), min(used, key=lambda memory: memory or 0))
+
+    def settings(self, needs: Footprint) -> dict[str, Any]:
+        """For `vllm.LLM`, where the user's flags say nothing."""
+        if self.platform:
             return {
                 "block_size": engine.DEFAULTS["block_size"] if self.platform == nogpu.CPU else None,
                 "kv_cache_memory_bytes": needs.kv_bytes,
-                "max_model_len": length,
+                "max_model_len": min(needs.max_model_len, _HOST_MODEL_LEN),
+                "max_num_batched_tokens": needs.step_tokens(_HOST_BATCHED_TOKENS),
                 "skip_mm_profiling": True,
-            } | ({} if needs.chunks_any_prompt else {"max_num_batched_tokens": needs.max_num_batched_tokens})
-        found = machine.local_gpus()
-        _, memory = min(found, key=lambda gpu: gpu[1] or 0)
+            }
         as_served = {
             "block_size": None,
             "kv_cache_memory_bytes": None,  # a size would turn the extensible cache off
@@ -43,18 +55,13 @@ class Venue:
             "max_num_seqs": needs.max_num_seqs,
             "gpu_memory_utilization": GPU_SHARE,  # scoring a prompt takes room for its logits
         }
-        if self.kind == "shared gpu":
-            kv_bytes = needs.kv_bytes_on_one_gpu(max(needs.ranks, against_tp), found[0][1])
-            tokens = shared_gpu.BATCHED_TOKENS if needs.chunks_any_prompt else needs.max_num_batched_tokens
-            batch = {"max_num_seqs": shared_gpu.SEQUENCES, "max_num_batched_tokens": tokens}
-            return as_served | batch | {"kv_cache_memory_bytes": kv_bytes}
-        if needs.ranks > len(found):
-            raise Failure(
-                f"These flags need {needs.ranks} GPUs, and there are {len(found)}. "
-                "Pass --share-gpu, --simulate or --cpu."
-            )
-        needs.require_gpus(min(tp, against_tp), memory)
-        return as_served
+        if self.kind == "gpus":
+            return as_served
+        return as_served | {
+            "kv_cache_memory_bytes": needs.kv_bytes,  # no rank can measure what it alone takes
+            "max_num_batched_tokens": needs.step_tokens(shared_gpu.BATCHED_TOKENS),
+            "max_num_seqs": shared_gpu.SEQUENCES,
+        }
 
 
 def choose(cpu: bool, simulate: str | None, share_gpu: bool, ranks: int) -> Venue:
