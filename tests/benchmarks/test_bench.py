@@ -153,6 +153,8 @@ def test_each_machine_gets_the_layouts_that_apply(monkeypatch):
         ("--gpus 2", "Name a model"),
         ("m --gpus 1", "--gpus must be from 2"),
         ("m --gpus 3 --dcp 2", "divide --gpus 3"),
+        ("m --gpus 3 --dcp 3", "CPU ranks have no DCP"),
+        ("m --gpus 3 --kv-cache-memory-bytes 0.0GiB", "at least 1"),
         ("m --gpus 3 --shares 3,2", "--shares 3,2 is for TP 2"),
         ("m --gpus 3 --shares 2,2,2", "are equal"),
         ("m --gpus 3 --shares Auto", "memory differs"),

@@ -1,6 +1,7 @@
 """`vllm-tppad bench`: time the ways to use N GPUs, or the all-reduce, beside the model of time."""
 
 import json
+import re
 import sys
 from functools import partial
 from typing import Annotated, Any
@@ -14,6 +15,13 @@ from vllm_tppad.tools.bench.request import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Req
 from vllm_tppad.tools.errors import Failure
 
 _FOR_THE_ALL_REDUCE = ("all_reduce", "gpus", "timeout", "cpu", "simulate", "gpu", "as_json", "verbose")
+
+
+def _bytes(text: str) -> int:
+    """A count of them, or a size such as 1.5GiB or 512MB."""
+    if found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*(G|(?i:[mg]i?b))\s*", text):
+        return int(float(found[1]) * (2**20 if found[2][0] in "mM" else 2**30))
+    return common.count("--kv-cache-memory-bytes", text)
 
 
 def bench(
@@ -45,9 +53,9 @@ def bench(
     kv_cache_memory_bytes: Annotated[
         int | None,
         typer.Option(
-            parser=partial(common.count, "--kv-cache-memory-bytes"),
-            metavar="N",
-            help="Give each device's cache exactly this.",
+            parser=_bytes,
+            metavar="SIZE",
+            help="Give each device's cache exactly this, such as 2GiB.",
         ),
     ] = None,
     dtype: Annotated[
@@ -93,11 +101,13 @@ def bench(
         return _time_all_reduce(gpus, cpu, simulate, gpu, timeout, as_json, verbose)
     if model is None:
         raise Failure("Name a model, such as Qwen/Qwen3-8B, or pass --all-reduce.")
+    if not all(size.isdecimal() for size in names(dcp)):
+        raise Failure(f"--dcp takes sizes such as 3 or 3,6, not {dcp!r}.")
     request = Request(
         model=model,
         gpus=gpus,
         layouts=names(layouts),
-        dcp=[common.count("--dcp", size) for size in names(dcp)],
+        dcp=[int(size) for size in names(dcp)],
         shares=shares,
         all2all=names(all2all),
         cluster=Cluster(nnodes, node_rank, master_addr, master_port),

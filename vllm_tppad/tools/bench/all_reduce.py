@@ -105,8 +105,10 @@ def measure(folder: Path, sizes: list[int], on_gpus: bool) -> Timed:
     group, seconds, correct = get_tp_group(), [], True
     terms = [rank % 4 + 1 for rank in range(group.world_size)]  # their sums are exact in bfloat16
     with torch.inference_mode(), set_current_vllm_config(llm.llm_engine.vllm_config):
+        # One buffer, since vLLM's own all-reduce keeps the addresses that a graph has used.
+        buffer = torch.empty(max(sizes) // TOKEN_BYTES, HIDDEN, dtype=torch.bfloat16, device=group.device)
         for size in sizes:
-            message = torch.empty(size // TOKEN_BYTES, HIDDEN, dtype=torch.bfloat16, device=group.device)
+            message = buffer[: size // TOKEN_BYTES]
             total = group.all_reduce(message.fill_(terms[group.rank_in_group]))  # NCCL also connects here
             correct &= bool((total == sum(terms)).all())
             seconds.append(_seconds(partial(group.all_reduce, message.zero_()), group.device, on_gpus))

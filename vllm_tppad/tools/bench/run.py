@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm_tppad import nogpu
 from vllm_tppad.gpus import Gpu
+from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine, models, text
 from vllm_tppad.tools.bench import choice, entries, isolated, prediction, stock, workload
 from vllm_tppad.tools.bench.contest import Contest, Row
@@ -46,67 +48,79 @@ def compare(request: Request, progress: Progress, say: Callable[[str], None]) ->
     place = Place.choose(request.gpus_here, request.cpu, request.simulate, request.gpu)
     if request.all2all and not (place.on_gpus or request.cpu):  # there, vLLM has one backend for any name
         raise Failure(f"--all2all needs {request.gpus_here} GPUs on this machine, or else --cpu.")
+    if request.dcp and place.platform == nogpu.CPU:
+        raise Failure(f"CPU ranks have no DCP. --dcp needs {request.gpus} GPUs, or --simulate.")
     shares = choice.shares_of(request, place)
-    dtype = (request.dtype or "").strip().lower()
-    options: dict[str, Any] = {
-        "dtype": dtype or ("auto" if place.on_gpus else "float32"),
-        "trust_remote_code": request.trust_remote_code,
-        "language_model_only": True,
-        "skip_tokenizer_init": True,
-    }
     with (
         models.resolve(request.model, request.revision) as model,
         tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryDirectory() as padded_folder,
+        tempfile.TemporaryDirectory() as padded,
     ):
         checkpoint = Checkpoint(model, request.layers, Path(folder))
         with machine.launch(place.platform, request.verbose) as launcher:
             with progress() as step:
                 step("Importing vLLM and sizing the model")
-                (sized,) = isolated.run(launcher, partial(choice.size, checkpoint.folder, options), stock.ON)
-                if not place.on_gpus:
-                    measure = partial(footprint.measure, checkpoint.folder, 1, pickle.dumps(options))
-                    isolated.run(launcher, measure, stock.ON)[0].require_host(request.gpus_here)
+                sized = _size(launcher, checkpoint.folder, request, place)
             chosen = choice.contestants(request, place, sized, shares)
             checkpoint.fetch_weights()
-            kv_bytes = request.kv_cache_memory_bytes
-            kv_bytes = kv_bytes or (None if place.on_gpus else CPU_KV_TOKENS * sized.token_bytes)
-            memory = (
-                f"{text.size(kv_bytes)} of KV cache" if kv_bytes else "vLLM's default share of its memory"
-            )
-            say(f"Running {request.model} on {request.gpus} {place.description}, each with {memory}.")
-            if ignored := isolated.ignored():
-                say(f"Each layout sets its own variables, so your {' and '.join(ignored)} will not apply.")
+            options = _engine_options(request, place, sized) | checkpoint.options
+            say(_introduction(request, place, options["kv_cache_memory_bytes"]))
             requests = (workload.ON_GPUS if place.on_gpus else workload.ON_CPUS).within(sized.context)
             requests = replace(requests, fills=1 + max(entry.split.dcp for entry in chosen))
-            running = checkpoint.options | {"kv_cache_memory_bytes": kv_bytes}
-            running |= GPU_OPTIONS if place.on_gpus else {}
             contest = Contest(
-                launcher,
-                checkpoint,
-                Path(padded_folder),
-                options | running,
-                requests,
-                request.cluster,
-                request.timeout,
+                launcher, checkpoint, Path(padded), options, requests, request.cluster, request.timeout
             )
             with progress() as step:
                 contest.run(chosen, request.repeats, step)
-        rows = {entry: contest.row(entry) for entry in chosen}
-        pipelines = [entry for entry in chosen if entry.name == entries.STOCK_PP]
-        for slower in sorted(pipelines, key=lambda entry: -(rows[entry]["output_tokens_per_s"] or 0))[1:]:
-            del rows[slower]
+        rows = _with_fastest_pipeline({entry: contest.row(entry) for entry in chosen})
         with progress() as step:
-            step(f"Predicting for {place.gpu_name}")
-            options |= requests.limits | {"dtype": dtype}  # float32 is the host's default, and no GPU's
-            _predict(contest, rows, place.gpu, options, request.verbose)
+            _predict(contest, rows, request, place.gpu, step)
     where = {"model": request.model, "gpus": request.gpus, "device": place.device}
     long = contest.first.overflow if contest.first else None
     return Outcome(place, [row | where for row in rows.values()], requests.short, long)
 
 
+def _model_options(request: Request, on_gpus: bool) -> dict[str, Any]:
+    return {
+        "dtype": (request.dtype or ("auto" if on_gpus else "float32")).strip().lower(),
+        "trust_remote_code": request.trust_remote_code,
+        "language_model_only": True,
+        "skip_tokenizer_init": True,
+    }
+
+
+def _size(launcher: Launcher, folder: Path, request: Request, place: Place) -> choice.Sized:
+    """Fails if the host is too small, before any weight is fetched."""
+    options = _model_options(request, place.on_gpus)
+    if not place.on_gpus:
+        measure = partial(footprint.measure, folder, 1, pickle.dumps(options))
+        isolated.run(launcher, measure, stock.ON)[0].require_host(request.gpus_here)
+    return isolated.run(launcher, partial(choice.size, folder, options), stock.ON)[0]
+
+
+def _engine_options(request: Request, place: Place, sized: choice.Sized) -> dict[str, Any]:
+    options, kv_bytes = _model_options(request, place.on_gpus), request.kv_cache_memory_bytes
+    if place.on_gpus:
+        return options | GPU_OPTIONS | {"kv_cache_memory_bytes": kv_bytes}
+    return options | {"kv_cache_memory_bytes": kv_bytes or CPU_KV_TOKENS * sized.token_bytes}
+
+
+def _introduction(request: Request, place: Place, kv_bytes: int | None) -> str:
+    memory = f"{text.size(kv_bytes)} of KV cache" if kv_bytes else "vLLM's default share of its memory"
+    lines = [f"Running {request.model} on {request.gpus} {place.description}, each with {memory}."]
+    if ignored := isolated.ignored():
+        lines.append(f"Each layout sets its own variables, so your {' and '.join(ignored)} will not apply.")
+    return "\n".join(lines)
+
+
+def _with_fastest_pipeline(rows: dict[Entry, Row]) -> dict[Entry, Row]:
+    pipelines = [entry for entry in rows if entry.name == entries.STOCK_PP]
+    fastest = max(pipelines, key=lambda entry: rows[entry]["output_tokens_per_s"] or 0, default=None)
+    return {entry: row for entry, row in rows.items() if entry is fastest or entry not in pipelines}
+
+
 def _predict(
-    contest: Contest, rows: dict[Entry, Row], gpu: Gpu | None, options: dict[str, Any], verbose: bool
+    contest: Contest, rows: dict[Entry, Row], request: Request, gpu: Gpu | None, step: machine.Step
 ) -> None:
     """Adds to the rows. A measurement is never lost for want of its prediction."""
     ran = {entry: row for entry, row in rows.items() if "error" not in row}
@@ -114,8 +128,9 @@ def _predict(
         row["predicted"] = None
     if not (gpu and contest.first):
         return
-    long = contest.first.overflow
-    with machine.launch(gpu.name, verbose) as dry:
+    step(f"Building each layout on a dry {gpu.name}, for the predictions")
+    long, options = contest.first.overflow, _model_options(request, on_gpus=True) | contest.workload.limits
+    with machine.launch(gpu.name, request.verbose) as dry:
         for entry, row in ran.items():
             try:
                 steps = prediction.steps_of(dry, gpu, entry, contest.folder(entry), options)

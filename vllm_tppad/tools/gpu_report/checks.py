@@ -89,7 +89,7 @@ def all_checks(here: Machine) -> list[Check]:
     unequal_memory = not here.simulate and shares_by_memory(ranks)
     shares = "auto" if unequal_memory else "3," * (ranks - 1) + "2"
     if not (here.simulate or unequal_memory):  # a small model would take long to fill a whole GPU
-        bench += " --kv-cache-memory-bytes 2048M"
+        bench += " --kv-cache-memory-bytes 2GiB"
     return [
         _verify("tp2", NINE_HEADS, 2),
         _verify("tp3", DENSE, 3),

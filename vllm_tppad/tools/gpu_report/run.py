@@ -15,7 +15,7 @@ from vllm_tppad.tools.gpu_report import private
 from vllm_tppad.tools.gpu_report.checks import COMMAND, Check, Machine
 
 PASSED, FAILED, ERROR, TIMED_OUT, SKIPPED = "passed", "failed", "error", "timed out", "skipped"
-_LOG_LINES, _LINE_LENGTH = 150, 500
+_LOG_LINES, _LINE_LENGTH = 150, 1000
 
 
 def command(check: Check, here: Machine) -> str:
@@ -34,10 +34,10 @@ def run(check: Check, here: Machine, timeout: int) -> dict[str, Any]:
         arguments = ["-m", "vllm_tppad.cli", *arguments, "--verbose"]
     started = time.monotonic()
     code, output, log = _python(arguments, check.env, timeout)
-    entry |= {"seconds": round(time.monotonic() - started), "result": _json_or_lines(output)}
+    entry |= {"seconds": round(time.monotonic() - started), "result": private.hide(_json_or_lines(output))}
     if code == 0:
-        return private.hide(entry | {"status": PASSED})
-    lines = log.splitlines()
+        return entry | {"status": PASSED}
+    lines = [line[:_LINE_LENGTH] for line in private.hide(log).splitlines()]
     if code is None:
         status, reason = TIMED_OUT, f"It had not finished after {timeout} s."
     else:
@@ -45,8 +45,7 @@ def run(check: Check, here: Machine, timeout: int) -> dict[str, Any]:
         status = FAILED if code == 1 and isinstance(entry["result"], dict) else ERROR
         own = [line for line in lines if line.startswith(f"{COMMAND}: ")] or lines or [f"Exit code {code}."]
         reason = own[-1].removeprefix(f"{COMMAND}: ")
-    entry = private.hide(entry | {"status": status, "reason": reason, "log": lines[-_LOG_LINES:]})
-    return entry | {"log": [line[:_LINE_LENGTH] for line in entry["log"]]}
+    return entry | {"status": status, "reason": reason, "log": lines[-_LOG_LINES:]}
 
 
 def _python(arguments: list[str], env: dict[str, str], timeout: int) -> tuple[int | None, str, str]:
