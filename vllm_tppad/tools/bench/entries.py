@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_tppad import envs
+from vllm_tppad.layout import deepep
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.model import ModelSizes
 from vllm_tppad.layout.shares import Shares, as_text
@@ -71,8 +72,10 @@ def unequal(shares: Shares, layers: int) -> list[Entry]:
 
 def backends(names: Sequence[str], devices: int) -> list[Entry]:
     """Data-parallel attention and expert parallelism over all devices, on each all-to-all backend."""
-    split = Split(1, dp=devices, ep=True)
-    return [Entry(name, split, f"DEP {devices}", stock.ON, {"all2all_backend": name}) for name in names]
+    splits = {name: Split(1, dp=devices, ep=True, deepep=name == deepep.LOW_LATENCY) for name in names}
+    return [
+        Entry(name, splits[name], f"DEP {devices}", stock.ON, {"all2all_backend": name}) for name in names
+    ]
 
 
 def kind(entry: Entry) -> str:

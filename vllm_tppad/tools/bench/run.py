@@ -63,7 +63,7 @@ def compare(request: Request, progress: Progress, say: Callable[[str], None]) ->
                 sized = _size(launcher, checkpoint.folder, request, place)
             chosen = choice.contestants(request, place, sized, shares)
             checkpoint.fetch_weights()
-            options = _engine_options(request, place, sized) | checkpoint.options
+            options: dict[str, Any] = _engine_options(request, place, sized) | checkpoint.options
             say(_introduction(request, place, options["kv_cache_memory_bytes"]))
             requests = (workload.ON_GPUS if place.on_gpus else workload.ON_CPUS).within(sized.context)
             requests = replace(requests, fills=1 + max(entry.split.dcp for entry in chosen))
