@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.checkpoints import quantized, tiny
+from vllm_tppad.layout import kv_blocks
 from vllm_tppad.nogpu import engine
 
 SHARED = [(7 * i) % 200 + 3 for i in range(140)]
@@ -54,9 +55,10 @@ def inspect(worker):
 def crowded(launcher):
     """Chunked prefill of more tokens than the cache holds, so that blocks pass between kinds of layers."""
 
-    def twice(model, tp, options):
+    def twice(model, tp, options, prepare=int):
         from vllm import SamplingParams
 
+        prepare()
         llm = engine.start(
             model,
             tensor_parallel_size=tp,
@@ -76,8 +78,8 @@ def crowded(launcher):
     def whole(model):
         return launcher("cpu").run(twice, 1, model, 1, {"num_gpu_blocks_override": 100})[0][0]
 
-    def check(model, env=None, on="cpu", **options):
-        results, ranks = launcher(on).run(twice, 1, model, 3, options, env=env)[0]
+    def check(model, env=None, on="cpu", prepare=int, **options):
+        results, ranks = launcher(on).run(twice, 1, model, 3, options, prepare, env=env)[0]
         assert max(map(engine.difference, whole(model), results)) < 1e-4
         return ranks
 
@@ -107,9 +109,12 @@ def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared,
 
 @pytest.mark.slow
 def test_flashinfer_gets_a_hybrids_packed_blocks_in_pieces(crowded):
+    def as_for_long_requests():
+        kv_blocks.best_length = lambda lengths, longest_request: max(lengths.values())
+
     model = tiny("qwen3_5", **LONG_BLOCKS)
-    options = {"attention_backend": "FLASHINFER", "block_size": 128, "num_gpu_blocks_override": 12}
-    for rank in crowded(model, on="sim-h100", **options):
+    options = {"attention_backend": "FLASHINFER", "max_model_len": 512, "num_gpu_blocks_override": 10}
+    for rank in crowded(model, on="sim-h100", prepare=as_for_long_requests, **options):
         assert rank.attention_layers == [2]  # in one group, so their pieces alternate
         assert rank.layout == "BLNHC" and min(rank.kernel_blocks) < min(rank.blocks)
 
