@@ -110,7 +110,7 @@ def test_a_hybrid_packs_its_blocks_unless_told_otherwise(crowded, sizes, shared,
 @pytest.mark.slow
 def test_flashinfer_gets_a_hybrids_packed_blocks_in_pieces(crowded):
     def as_for_long_requests():
-        kv_blocks.best_length = lambda lengths, longest_request: max(lengths.values())
+        kv_blocks.best_length = lambda lengths, *others: max(lengths.values())
 
     model = tiny("qwen3_5", **LONG_BLOCKS)
     options = {"attention_backend": "FLASHINFER", "max_model_len": 512, "num_gpu_blocks_override": 10}

@@ -59,15 +59,14 @@ def packed(layout: Layout, attention_layers: int, recurrent_layers: int, groups:
     return states / pages
 
 
-def best_length(length_by_groups: Mapping[int, int], longest_request: int) -> int:
+def best_length(length_by_groups: Mapping[int, int], longest_request: int, dcp: int) -> int:
     """Of a hybrid's block, in tokens, given the length that each count of groups of states would need."""
 
     def cost(groups: int) -> float:
         length = length_by_groups[groups]
         requests = min(SHORT_REQUEST, longest_request), longest_request
-        blocks = [
-            tokens / length + 0.5 + _STATES_HELD * groups for tokens in requests
-        ]  # the last is half empty
+        held = _STATES_HELD * groups + 0.5  # a request's last block of tokens is half empty
+        blocks = [held + tokens / (length * dcp) for tokens in requests]
         return length * geometric_mean(blocks) * _PRICE**groups
 
     return length_by_groups[min(length_by_groups, key=cost)]

@@ -11,7 +11,8 @@ from vllm_tppad.layout.model import Axis, Kind, ModelSizes
 from vllm_tppad.layout.shares import Shares, as_text
 
 CUSTOM_ALL_REDUCE = (1, 2, 4, 6, 8)  # the sizes for which vLLM has a faster all-reduce than NCCL's
-MULTICAST_ALL_REDUCE = (3, 5, 7)  # and those for which we offer one
+STOCK_MULTICAST = (6, 8)  # of those, the ones at which it can be the switch's multicast
+MULTICAST_ALL_REDUCE = (3, 5, 7)  # and those for which we offer that
 _DRAFT_LAYERS = 16  # the most that a draft has, whose config need not state them
 
 

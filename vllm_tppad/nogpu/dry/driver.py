@@ -34,6 +34,9 @@ class Idle:
     def query(self) -> bool:
         return True
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def record_event(self, event: Any = None) -> "Idle":
         return self
 

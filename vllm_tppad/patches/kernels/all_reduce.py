@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from vllm_tppad.runtime.all_reduce import MulticastAllReduce
 
 _NEAREST_IN_TABLES = 6  # whose limit on a message's size is taken
+WRONG_SUMS = "the multicast kernel gave wrong sums on a GPU"
 
 patches = Patches()
+outcomes: list[str] = []  # what the user was told, for `bench`
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
@@ -39,9 +41,9 @@ def add_multicast(
     original(self, *args, **kwargs)
     if not envs.fast_all_reduce() or self.unique_name.partition(":")[0] != "tp" or self.world_size == 1:
         return
-    outcome = _turn_on(self, get_current_vllm_config())
+    outcomes.append(_turn_on(self, get_current_vllm_config()))
     if self.rank_in_group == 0:
-        logger.info("vllm-tppad: %s=1: %s.", envs.ALL_REDUCE, outcome)
+        logger.info("vllm-tppad: %s=1: %s.", envs.ALL_REDUCE, outcomes[-1])
 
 
 def _turn_on(communicator: CudaCommunicator, vllm_config: VllmConfig) -> str:
@@ -66,7 +68,7 @@ def _turn_on(communicator: CudaCommunicator, vllm_config: VllmConfig) -> str:
     if not trial.all_agree(not fast.disabled, group):
         return f"{unchanged} a GPU could not map the multicast buffer"
     if not trial.all_agree(trial.sums_correctly(fast), group):
-        return f"{unchanged} the multicast kernel gave wrong sums on a GPU"
+        return f"{unchanged} {WRONG_SUMS}"
     assert nccl is not None
     sizes = trial.where_faster(fast, nccl.all_reduce)
     if not sizes:

@@ -205,6 +205,6 @@ def _shorter_block(vllm_config: VllmConfig, token_bytes: int, state_bytes: int, 
 
     if _can_pack(vllm_config):
         lengths = {groups: length(share) for groups, share in _packed_shares(layout, vllm_config).items()}
-        return kv_blocks.best_length(lengths, vllm_config.model_config.max_model_len)
+        return kv_blocks.best_length(lengths, vllm_config.model_config.max_model_len, layout.dcp)
     share = kv_blocks.paged(layout)
     return None if share == 1 else length(share)

@@ -11,9 +11,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from vllm_tppad import envs
-from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
+from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE, STOCK_MULTICAST
 from vllm_tppad.nogpu import engine
-from vllm_tppad.patching import override_attrs
+from vllm_tppad.patches.kernels import all_reduce as multicast_patch
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.bench import configs, isolated, stock
 from vllm_tppad.tools.bench.place import Place
@@ -74,7 +74,7 @@ def _of_all_ranks(timed: list[Timed]) -> dict[str, Any]:
     at_start = timed[0].at_start
     return {
         "us": [1e6 * max(each) for each in zip(*(rank.seconds for rank in timed), strict=True)],
-        "correct": all(rank.correct for rank in timed) and "wrong sums" not in (at_start or ""),
+        "correct": all(rank.correct for rank in timed) and multicast_patch.WRONG_SUMS not in (at_start or ""),
         "at_start": at_start,
     }
 
@@ -82,7 +82,7 @@ def _of_all_ranks(timed: list[Timed]) -> dict[str, Any]:
 def _predicted(place: Place, ranks: int, sizes: list[int], name: str) -> list[float] | None:
     if not place.gpu:
         return None
-    multicast = name == MULTICAST or ranks in (6, 8)
+    multicast = name == MULTICAST or ranks in STOCK_MULTICAST
     return [1e6 * collectives.all_reduce(place.gpu, ranks, size, multicast) for size in sizes]
 
 
@@ -92,16 +92,7 @@ def measure(folder: Path, sizes: list[int], on_gpus: bool) -> Timed:
     from vllm.config import set_current_vllm_config
     from vllm.distributed import get_tp_group
 
-    from vllm_tppad.patches.kernels import all_reduce as patch
-
-    turn_on, outcomes = patch._turn_on, []
-
-    def note_outcome(*args: Any) -> str:
-        outcomes.append(turn_on(*args))
-        return outcomes[-1]
-
-    with override_attrs(patch, {"_turn_on": note_outcome}):
-        llm = engine.start(folder, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True)
+    llm = engine.start(folder, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True)
     group, seconds, correct = get_tp_group(), [], True
     terms = [rank % 4 + 1 for rank in range(group.world_size)]  # their sums are exact in bfloat16
     with torch.inference_mode(), set_current_vllm_config(llm.llm_engine.vllm_config):
@@ -112,7 +103,7 @@ def measure(folder: Path, sizes: list[int], on_gpus: bool) -> Timed:
             total = group.all_reduce(message.fill_(terms[group.rank_in_group]))  # NCCL also connects here
             correct &= bool((total == sum(terms)).all())
             seconds.append(_seconds(partial(group.all_reduce, message.zero_()), group.device, on_gpus))
-    return Timed(seconds, correct, outcomes[0] if outcomes else None)
+    return Timed(seconds, correct, next(iter(multicast_patch.outcomes), None))
 
 
 def _seconds(call: Callable[[], Tensor], device: Any, on_gpus: bool) -> float:

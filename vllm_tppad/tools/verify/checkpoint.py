@@ -47,7 +47,7 @@ class Checkpoint:
         """Download only the files that hold the chosen layers."""
         link(self._fetch(self.shards, on_bytes), self.folder, self.config)
         if missing := [shard for shard in self.shards if not (self.folder / shard).exists()]:
-            raise Failure(f"verify runs the model, so it needs its weights, and {missing[0]} is missing.")
+            raise Failure(f"Running the model needs its weights, and {missing[0]} is missing.")
 
     def _fetch(self, patterns: list[str], on_bytes: OnBytes | None = None) -> Path:
         if not self.model.on_hub:
