@@ -2,7 +2,9 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,15 @@ class Gpu:
     interconnect_gbps: float = 32  # GB/s to a peer, one way
     unified_memory: bool = False  # the host's tensors take the same memory
     per_node: int = 8
+    cards: tuple["Gpu", ...] = ()  # of a list of GPUs, which has the least of their figures; see `together`
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(set(self.cards)) > 1
+
+    def among(self, indices: Iterable[int]) -> "Gpu":
+        """These of a list's GPUs. One that is no list stands for any number of its kind."""
+        return together(self.cards[index] for index in indices) if self.cards else self
 
     @property
     def memory(self) -> int:
@@ -96,6 +107,18 @@ _SAYS_NOTHING = re.compile(
     r"|sxm\d?( ac)?|hbm\de?"
 )
 _ROUNDING = 0.1  # makers' gigabytes are within this of what the driver reports
+
+
+def together(gpus: Iterable[Gpu]) -> Gpu:
+    """A list of GPUs as one, which holds and does no more than any of them. NVLink joins only like ones."""
+    cards = tuple(gpus)
+    names = [card.name for card in cards]
+    is_one_kind = len(set(names)) == 1
+    cards = cards if is_one_kind else tuple(card.on_pcie() for card in cards)
+    figures = "memory_mib", "capability", "multiprocessors", "memory_gbps", "tflops", "per_node"
+    least: dict[str, Any] = {name: min(getattr(card, name) for card in cards) for name in figures}
+    link = min(cards, key=lambda card: (card.interconnect != "network", card.interconnect_gbps))
+    return replace(link, name=names[0] if is_one_kind else ",".join(names), cards=cards, **least)
 
 
 def find(name: str) -> Gpu:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.sizes import LLAMA_70B
 from tests.test_nogpu import saved
+from vllm_tppad import gpus
 
 
 @pytest.fixture
@@ -38,6 +39,21 @@ def test_weights_that_do_not_fit(command, tmp_path):
 def test_the_cache_gets_vllms_default_share_of_the_memory_given(command, llama):
     ran = command("check", llama, "--gpu-memory", 50, "--max-model-len", 4096)
     assert "13.48 GiB" in ran.out and "in 33.52 GiB a GPU" in ran.out  # with 3 GiB set aside
+
+
+def test_deepgemms_scales_take_a_byte_each_after_hopper(dry):
+    def sizes():
+        import torch
+
+        from vllm_tppad.nogpu.start.libraries import deep_gemm
+
+        lay_out = deep_gemm._RESULTS["transform_sf_into_required_layout"]
+        scales = torch.empty(8, 4608, 160, device="meta")  # of 8 experts, for 32 columns each
+        for name in ("H100", "B200", "GB10"):
+            deep_gemm.GPU = gpus.find(name)
+            yield lay_out(scales, mn=4608, k=5120).nbytes / scales.numel()
+
+    assert dry.run(lambda: list(sizes()), 1) == [[4, 1, 1]]
 
 
 def test_the_plugins_refusal_is_reported(command, llama):

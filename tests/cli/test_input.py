@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_tppad import gpus
-from vllm_tppad.cli import common
+from vllm_tppad.cli import cards, common
 from vllm_tppad.tools import errors, machine
 
 GIB = 1 << 30
@@ -80,6 +80,41 @@ def test_an_unknown_local_gpu(monkeypatch):
 @pytest.mark.parametrize("text", ["24", "24GB", " 24 GiB ", "24g", "24.0", "24576MiB", "24,576 mb"])
 def test_memory(text):
     assert common.mebibytes(text) == 24576
+
+
+@pytest.mark.parametrize(
+    "names, memory",
+    [
+        ("3090,3090,4080", None),
+        ("RTX 3090, rtx3090, RTX 4080", None),
+        ("2x3090,4080", None),
+        ("2 X RTX 3090 + 1 x 4080", None),
+        ("3090x2; 4080", None),
+        ("NVIDIA GeForce RTX 3090, 24576 MiB\n" * 2 + "NVIDIA GeForce RTX 4080, 16376 MiB\n", None),
+        ("3090,3090,4080", "24,24,16"),
+        ("3090,3090,4080", "[24GB, 24GB, 16GB]"),
+        ("3090,3090,4080", "24 24 16 GiB"),
+        ("3090,3090,4080", "2x24,16"),
+        ("3090,3090,4080", "24576,24576,16376 MiB"),
+    ],
+)
+def test_a_list_of_gpus(monkeypatch, names, memory):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    found = [(card.name, round(card.memory / GIB)) for card in cards.choose(names, memory).cards]
+    assert found == [("RTX 3090", 24), ("RTX 3090", 24), ("RTX 4080", 16)]
+
+
+@pytest.mark.parametrize("visible, gib", [("2,0", [16, 24]), ("4,5,6", [24, 20, 16]), ("", [24, 20, 16])])
+def test_the_visible_gpus_of_a_list(monkeypatch, visible, gib):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [card.memory // GIB for card in cards.choose("3090", "24,20,16").cards] == gib
+
+
+def test_this_machines_unequal_gpus_are_a_list(monkeypatch):
+    found = [("NVIDIA GeForce RTX 4080", 16 * GIB), ("NVIDIA GeForce RTX 3090", 24 * GIB)]
+    monkeypatch.setattr(machine, "local_gpus", lambda: found)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")  # which `local_gpus` has applied
+    assert cards.choose(None, None).name == "RTX 4080,RTX 3090"
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -142,6 +142,7 @@ def test_what_vllm_cannot_read_is_one_line(command, tmp_path, config, flags, cau
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_after(1)
 @pytest.mark.parametrize(
     ("config", "gpu", "flags", "layout", "change"),
     [
@@ -170,3 +171,40 @@ def test_deepseek_v41_on_three_sparks(command):
     assert ["--headless" in line for line in lines] == [False, True, True]
     assert {"NCCL_PROTO=^LL128", '{"disk_offload": true}', "--kv-cache-memory-bytes"} <= set(lines[0])
     assert "The margin is between" in " ".join(shown.split())
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_check_passes_the_line_for_three_sparks(command):
+    """It counts DeepGEMM's scales as that packs them after Hopper. As float32 they would not fit."""
+    found = planned(command, sizes.saved(sizes.V41_FLASH), "--gpus", 3, "--gpu", "DGX Spark")
+    words = shlex.split(found["command"])
+    ran = command("check", *words[words.index("serve") + 1 :], "--gpu", "DGX Spark")
+    weights = next(float(line.split()[1]) for line in ran.out.splitlines() if line.split()[:1] == ["0"])
+    assert weights == pytest.approx(found["layouts"][0]["weight_bytes"] / 2**30, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "config, options, layout, flag",
+    [
+        (R1 | {"num_hidden_layers": 4}, [16], "DP 16 + DeepEP", "--all2all-backend deepep_low_latency"),
+        (SMALL, [15], "TP 15 + Ray", "--distributed-executor-backend ray"),
+        (SMALL, [3, "--context", "32k", "--host-memory", "1TB"], "TP 3", "--kv-offloading-size"),
+    ],
+    ids=["DeepEP", "Ray", "offloading"],
+)
+def test_check_passes_what_an_expert_would_add(command, tmp_path, config, options, layout, flag):
+    model = saved(tmp_path, config | {"max_position_embeddings": 32768})
+    row = next(row for row in planned(command, model, "--gpus", *options)["layouts"] if row["name"] == layout)
+    assert flag in row["command"] and command("check", *shlex.split(row["command"])[2:]).code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_offloading_is_left_out_where_it_is_refused(command, tmp_path):
+    model = saved(tmp_path, R1 | {"num_hidden_layers": 4, "max_position_embeddings": 32768})
+    rows = planned(command, model, "--gpus", 3, "--context", "32k", "--host-memory", "1TB")["layouts"]
+    offloads = {row["name"]: "--kv-offloading-size" in row["command"] for row in rows}
+    assert offloads["TP 3"] and not offloads["TP 3 + DCP 3"]

@@ -84,6 +84,32 @@ def test_replicas_multiply_the_output(replicas, batch):
     assert together == pytest.approx(replicas * alone)
 
 
+def test_each_rank_is_timed_with_its_own_share_on_its_own_gpu():
+    slow = replace(H100, memory_gbps=H100.memory_gbps // 2)
+
+    def reading(cards, *tps):
+        """Each rank holds what it would at this even TP."""
+        own = tuple(dense(WEIGHTS, tp).matrices[0] for tp in tps)
+        work = replace(dense(WEIGHTS, 3), matrices=(replace(own[0], by_rank=own),))
+        return Steps(work, Split(2), gpus.together(cards)).parts(Step(1, 1, 0)).weights
+
+    level = reading([H100, H100], 2, 4)
+    assert reading([H100, slow], 2, 4) == pytest.approx(level, rel=0.01)
+    assert reading([slow, H100], 2, 4) == pytest.approx(2 * level, rel=0.01)
+
+
+def test_a_full_pipeline_keeps_the_pace_of_its_slowest_stage():
+    def pipeline(*layers):
+        work = dense(WEIGHTS, 1)
+        stages = tuple(replace(work.matrices[0], layers=4 * n, stage=i) for i, n in enumerate(layers))
+        return Steps(replace(work, matrices=stages, attention=(), partitioned=True), Split(1, pp=2), H100)
+
+    level, uneven = pipeline(40, 40), pipeline(60, 20)
+    assert serving.decode(uneven, 1, 1024) == pytest.approx(serving.decode(level, 1, 1024))
+    assert serving.decode(uneven, 16, 1024) == pytest.approx(1.5 * serving.decode(level, 16, 1024))
+    assert 1.4 < serving.first_token(uneven, 1 << 17) / serving.first_token(level, 1 << 17) < 1.5
+
+
 def test_short_prompts_that_arrive_together_share_a_step():
     steps = llama(Split(4))
     waited = serving.next_token(steps, 1025, 8, 64) - serving.decode(steps, 1025, 40)

@@ -5,17 +5,18 @@ from typing import Annotated
 import typer
 
 from vllm_tppad import contracts
-from vllm_tppad.cli import common
+from vllm_tppad.cli import cards, common
 from vllm_tppad.tools import machine, models
-from vllm_tppad.tools.text import size
+from vllm_tppad.tools.plan import unequal
+from vllm_tppad.tools.text import listed, set_aside, size
 
 
 def check(
     context: typer.Context,
     name: common.ModelName,
     tp: Annotated[int | None, common.TP] = None,
-    gpu_name: common.GpuName = None,
-    gpu_memory: common.GpuMemory = None,
+    gpu_name: cards.Names = None,
+    gpu_memory: cards.Memory = None,
     revision: common.Revision = None,
     verbose: common.Verbose = False,
 ) -> None:
@@ -27,7 +28,7 @@ def check(
     from vllm_tppad.tools import check as checking
     from vllm_tppad.tools.ways_out import with_ways_out
 
-    gpu = machine.choose_gpu(gpu_name, gpu_memory)
+    gpu = cards.choose(gpu_name, gpu_memory)
     with (
         models.resolve(name, revision) as model,
         machine.launch(gpu.name, verbose) as dry,
@@ -40,7 +41,8 @@ def check(
         except checking.BadSplit as failure:
             raise with_ways_out(failure, dry, gpu, flags, step) from failure
 
-    print(f"{name} will start at {deployment.split} on {gpu.name}.")
+    gpu = gpu.among(range(deployment.split.gpus))
+    print(f"{name} will start at {deployment.split} on {listed(gpu) if gpu.is_mixed else gpu.name}.")
     plan = started.plan
     ranks = plan.ranks
     layouts = dict.fromkeys(summary for rank in ranks for summary in rank.layouts)
@@ -56,15 +58,15 @@ def check(
         names = {name for rank in ranks for name in rank.kernels.get(kind, [])}
         print(f"Kernels, {kind}: {', '.join(sorted(names))}")
     if plan.kv_tokens:
+        at_most = "up to " if deployment.split.variables() else ""
         print(
-            f"KV cache: {plan.kv_tokens:,} tokens in {size(plan.kv_bytes)} a GPU; "
+            f"KV cache: {plan.kv_tokens:,} tokens in {at_most}{size(plan.kv_bytes)} a GPU; "
             f"a request may take {plan.max_model_len:,}."
         )
     if plan.kv_tokens and not deployment.kv_bytes:
         deepep = f", and {size(deployment.buffers)} for DeepEP" if deployment.buffers else ""
         print(
-            f"That is an estimate, with {size(gpu.working_memory)} set aside "
-            f"for activations and CUDA graphs{deepep}."
+            f"That is an estimate, with {set_aside(gpu)} set aside for activations and CUDA graphs{deepep}."
         )
     unchecked = sorted(started.kernels - contracts.TABLE.keys())
     known, launched = len(started.kernels) - len(unchecked), len(started.kernels)
@@ -73,4 +75,9 @@ def check(
         print(f"The ranks agree on all {started.collectives:,} collectives compared.")
     if verbose:
         print(f"Launched with no known demands: {', '.join(unchecked) or 'none'}")
+    if gpu.is_mixed and unequal.leader(gpu.cards) != gpu.cards[0]:
+        print(
+            f"vLLM chooses every rank's kernels for the {gpu.cards[0].name}, and only it was checked. "
+            "Another of these GPUs may lack them: `plan` gives an order that works, if there is one."
+        )
     print("It takes the GPUs' machine to have the CUDA toolkit and FlashInfer's kernels.", *started.notes)

@@ -55,10 +55,6 @@ GpuName = Annotated[
     str | None,
     typer.Option("--gpu", metavar="NAME", help=f"By default this machine's, or else {DEFAULT_GPU}."),
 ]
-GpuMemory = Annotated[
-    int | None,
-    typer.Option("--gpu-memory", parser=mebibytes, metavar="GIB", help="If not the usual for that GPU."),
-]
 TP = typer.Option(
     "-tp", "--tensor-parallel-size", callback=gpu_count, metavar="N", help="How many GPUs share each layer."
 )

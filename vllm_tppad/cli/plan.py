@@ -8,13 +8,16 @@ from typing import Annotated
 import typer
 
 from vllm_tppad import envs
-from vllm_tppad.cli import common, plan_report
-from vllm_tppad.gpus import Gpu
+from vllm_tppad.cli import cards, common, plan_report
+from vllm_tppad.gpus import Gpu, together
+from vllm_tppad.layout import shares
 from vllm_tppad.tools import machine, models
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.plan import command, offloading
 from vllm_tppad.tools.plan.choice import DEFAULT_CONTEXT, Comparison, Goal
 from vllm_tppad.tools.plan.run import Question
+from vllm_tppad.tools.plan.splits import usable
+from vllm_tppad.tools.text import listed
 
 MOST_REQUESTS = 1 << 16
 MOST_HOST_GIB = 1 << 16
@@ -25,10 +28,15 @@ def plan(
     name: common.ModelName,
     count: Annotated[
         int | None,
-        typer.Option("--gpus", callback=machine.gpu_count, metavar="N", help="By default this machine's."),
+        typer.Option(
+            "--gpus",
+            callback=machine.gpu_count,
+            metavar="N",
+            help="By default those listed, or this machine's.",
+        ),
     ] = None,
-    gpu_name: common.GpuName = None,
-    gpu_memory: common.GpuMemory = None,
+    gpu_name: cards.Names = None,
+    gpu_memory: cards.Memory = None,
     per_node: Annotated[
         int | None,
         typer.Option(
@@ -84,20 +92,18 @@ def plan(
     --gpu-memory-utilization. Exits with 0 if the model fits, 1 if it does not, and 2 if the
     question could not be answered.
     """
-    gpu = machine.choose_gpu(gpu_name, gpu_memory)
-    gpu = replace(gpu.on_pcie() if pcie else gpu, per_node=per_node or gpu.per_node)
     is_here = gpu_name is None and bool(machine.local_gpus())
-    count = count or len(machine.local_gpus())
-    if not count:
-        raise Failure(
-            "This machine has no GPU, so say how many to plan for: --gpus 3 --gpu H100, for example."
-        )
+    gpu = _linked(cards.choose(gpu_name, gpu_memory), pcie, per_node)
+    if is_here and gpu_memory is None and gpu.cards and count:
+        gpu = gpu.among(range(count)) if count <= len(gpu.cards) else min(gpu.cards, key=lambda c: c.memory)
+    count = _count(gpu, count)
+    gpu = gpu.cards[0] if gpu.cards and not gpu.is_mixed else gpu
     if batch > MOST_REQUESTS:
         raise Failure(f"--batch may be at most {MOST_REQUESTS:,}, not {batch:,}.")
     fast_all_reduce = envs.fast_all_reduce()
     flags = [*extra.args, *(["--revision", revision] if revision else [])]
     with models.resolve(name, revision) as model:
-        question = Question(model, gpu, count, flags, length)
+        question = Question(model, gpu, count, flags, length, _shares(gpu, count))
         survey = question.survey(verbose, common.progress)
     host_memory = host_mib << 20 if host_mib else _host_memory(gpu, count, is_here)
     context = question.context(survey, context)
@@ -108,7 +114,36 @@ def plan(
     else:
         plan_report.show(name, count, comparison, line, length_given=length is not None)
     if not comparison.best:
-        raise Failure(f"It does not fit {count} x {gpu.name}.", code=1)
+        raise Failure(f"It does not fit {listed(gpu) if gpu.is_mixed else f'{count} x {gpu.name}'}.", code=1)
+
+
+def _linked(gpu: Gpu, pcie: bool, per_node: int | None) -> Gpu:
+    if gpu.cards:
+        return together(_linked(card, pcie, per_node) for card in gpu.cards)
+    return replace(gpu.on_pcie() if pcie else gpu, per_node=per_node or gpu.per_node)
+
+
+def _count(gpu: Gpu, given: int | None) -> int:
+    count = given or len(gpu.cards) or len(machine.local_gpus())
+    if not count:
+        raise Failure(
+            "This machine has no GPU, so say how many to plan for: --gpus 3 --gpu H100, for example."
+        )
+    if gpu.cards and count != len(gpu.cards):
+        raise Failure(f"--gpus is {count}, and {len(gpu.cards)} GPUs are listed.")
+    if gpu.is_mixed and usable(count, gpu.per_node) < count:
+        raise Failure(
+            f"vLLM wants as many GPUs on each node, and {count} do not fill nodes of up to {gpu.per_node} "
+            "equally. List only those to use, node by node, or give --gpus-per-node."
+        )
+    return count
+
+
+def _shares(gpu: Gpu, count: int) -> shares.Shares:
+    """Those of the variable, with `auto` taken from the GPUs that are planned for."""
+    if (text := envs.shares()) == shares.AUTO:
+        return shares.by_memory([card.memory for card in gpu.cards], count) if gpu.cards else ()
+    return shares.parse(text, usable(count, gpu.per_node)) if text else ()
 
 
 def _host_memory(gpu: Gpu, count: int, is_here: bool) -> int | None:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_tppad.tools.plan import command, offloading, on_disk
+from vllm_tppad.tools.plan import command, offloading, on_disk, unequal
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison
 from vllm_tppad.tools.plan.splits import usable
@@ -18,6 +18,8 @@ def notes(count: int, comparison: Comparison) -> Iterator[str]:
     gpu, best = comparison.gpu, comparison.best
     if (even := usable(count, gpu.per_node)) < count:
         yield f"Without Ray, vLLM wants as many GPUs on each node, and can use {even} of the {count}."
+    if gpu.is_mixed and not unequal.leader(gpu.cards):
+        yield f"{unequal.NO_ORDER} A layout that has both generations may fail, although it is listed."
     for row in comparison.rows:
         if row.fits:
             yield from _needs(row, is_best=row is best)
@@ -32,6 +34,8 @@ def _needs(row: Capacity, is_best: bool) -> Iterator[str]:
     """What a layout takes beside vLLM and the plugin, and its flags unless its command is printed."""
     split = row.built.split
     flags = "" if is_best else f" It takes {shlex.join(command.flags_of(split.options(row.gpu.per_node)))}."
+    if split.variables() and not is_best:
+        yield f"{split} sets {shlex.join(command.assignments(command.variables(row)))}."
     if split.ray:
         yield f"{split} needs Ray started on every node, and its command is run on one of them.{flags}"
     if split.deepep:

@@ -11,7 +11,7 @@ from vllm_tppad.tools.errors import will_not_start
 from vllm_tppad.tools.plan import diagram, on_disk
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison, output_of
-from vllm_tppad.tools.text import duration, size
+from vllm_tppad.tools.text import duration, listed, set_aside, size
 from vllm_tppad.tools.timing.serving import FIRST_TOKEN_ERROR, NEXT_TOKEN_ERROR
 
 Command = Callable[..., str]  # for a layout, and a node if not the first
@@ -53,7 +53,7 @@ def data(name: str, count: int, comparison: Comparison, command: Command) -> dic
                     {part: [span.start, span.stop] for part, span in spans._asdict().items()}
                     for spans in heads.spans(split.tp, 0)
                 ]
-                for axis, heads in diagram.head_axes(survey.model).items()
+                for axis, heads in diagram.head_axes(survey.model, split).items()
             },
         }
 
@@ -61,6 +61,7 @@ def data(name: str, count: int, comparison: Comparison, command: Command) -> dic
         "model": name,
         "gpus": count,
         "gpu": {"name": gpu.name, "memory_bytes": gpu.memory, "interconnect": gpu.interconnect},
+        "cards": [{"name": card.name, "memory_bytes": card.memory} for card in gpu.cards],
         "max_model_len": survey.length,
         "context": comparison.context,
         "batch": comparison.batch,
@@ -82,7 +83,10 @@ def show(name: str, count: int, comparison: Comparison, command: Command, length
         links.append(gpu.interconnect)
     if count > gpu.per_node:
         links.append("several nodes")
-    print(f"{name} on {count} x {gpu.name} ({', '.join([size(gpu.memory), *links])})")
+    if gpu.is_mixed:
+        print(f"{name} on {', '.join([listed(gpu), *links])}")
+    else:
+        print(f"{name} on {count} x {gpu.name} ({', '.join([size(gpu.memory), *links])})")
     _table(comparison)
     if best:
         _chart(comparison)
@@ -92,7 +96,7 @@ def show(name: str, count: int, comparison: Comparison, command: Command, length
         for line in row.built.kept_whole:
             _say(f"{row.built.split}: {line}")
     drawn = best if best and best.built.split.tp > 1 else comparison.rows[0]
-    for axis, heads in diagram.head_axes(comparison.survey.model).items():
+    for axis, heads in diagram.head_axes(comparison.survey.model, drawn.built.split).items():
         if (tp := drawn.built.split.tp) > 1 and drawn.built.split.dcp == 1 and not drawn.built.kept_whole:
             print(f"{axis} at TP {tp}:", *diagram.draw(heads, tp), "", sep="\n")
     for note in notes(count, comparison):
@@ -123,7 +127,7 @@ def _table(comparison: Comparison) -> None:
     at = f"Requests\nof {comparison.context:,}"
     header = "Layout", "By", "Weights\nGiB a GPU", "KV tokens", "Longest\ncontext", at
     print_table(header, map(cells, rows))
-    legend = f"Estimates: {size(gpu.working_memory)} a GPU is set aside for activations and CUDA graphs."
+    legend = f"Estimates: {set_aside(gpu)} a GPU is set aside for activations and CUDA graphs."
     if rows[0].built.tables_on_disk:
         legend = (
             f"Estimates: {size(on_disk.LEAST_BESIDE)} a GPU is set aside for the host and for activations."
@@ -212,7 +216,7 @@ def _too_long(row: Capacity, auto: bool, given: bool) -> None:
 
 def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
     gpu, survey = comparison.gpu, comparison.survey
-    least = min(comparison.rows, key=lambda row: row.taken)
+    least = min(comparison.rows, key=lambda row: row.taken - row.room)
     cache = f" and {size(least.built.kv_bytes)} of KV cache" if least.built.kv_bytes else ""
     _say(
         f"Nothing fits. At best ({least.built.split}) a GPU needs {size(least.taken)} of weights{cache}, "
@@ -223,7 +227,7 @@ def _what_fits(count: int, comparison: Comparison, command: Command) -> None:
         larger = ", or larger GPUs" if others[OTHER_GPUS:] else ""
         _say(f"By its memory, it would fit {count} x {names}{larger}.")
     if not survey.larger:
-        counts = least.more_gpus(gpu.per_node)
+        counts = [] if gpu.is_mixed else least.more_gpus(gpu.per_node)
         more = f", or plan for {counts[0]} or more GPUs" if counts else ""
         return _say(f"Try a quantized checkpoint{more}.")
     row = Capacity(survey.larger, gpu, survey.length)

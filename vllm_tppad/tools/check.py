@@ -1,21 +1,24 @@
 """Whether `vllm serve` will start, found by starting its engine on the dry GPU."""
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from vllm_tppad import gpus
+from vllm_tppad import envs, gpus
 from vllm_tppad.errors import Refused
+from vllm_tppad.layout import shares
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.nogpu.start.results import CannotTell, Started, Weights, WouldFail
 from vllm_tppad.tools import buffers, machine, serve_flags
 from vllm_tppad.tools.errors import Failure, one_line, will_not_start
-from vllm_tppad.tools.plan.splits import Split
+from vllm_tppad.tools.plan.splits import PARTITION, Split
 from vllm_tppad.tools.text import size
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
 
 _ABOUT_THE_SPLIT = re.compile("divisible|parallel size", re.I)  # in the errors of vLLM itself
 _POSITIVE = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_size", "vocab_size")
@@ -28,6 +31,7 @@ class Deployment:
     split: Split
     kv_bytes: int | None  # if the flags fix it
     buffers: int  # DeepEP's, on each GPU
+    shares: shares.Shares
 
 
 class BadSplit(Failure):
@@ -64,17 +68,40 @@ def _start(gpu: gpus.Gpu, flags: list[str]) -> tuple[Deployment, Started]:
     except Exception as error:
         raise Failure(one_line(error)) from error
     engine.prepare()
+    if gpu.cards:
+        _hold_against_list(gpu.cards, serve_flags.load(arguments))
     config = serve_flags.configure(arguments)
     deployment = _deployment(config)
     machine.gpu_count(deployment.split.gpus)
     _check_possible(config.model_config.hf_text_config.to_dict())
     with_tokenizer = functools.partial(serve_flags.configure, arguments, skip_tokenizer_init=False)
-    return deployment, engine.start(
-        config, with_tokenizer, functools.partial(_kv_bytes, gpu, deployment, config)
-    )
+    kv_bytes = functools.partial(_kv_bytes, gpu, deployment, config)
+    return deployment, engine.start(config, with_tokenizer, kv_bytes, _on_distinct_gpus(gpu, deployment))
+
+
+def _hold_against_list(cards: tuple[gpus.Gpu, ...], arguments: "AsyncEngineArgs") -> None:
+    """The dry GPU knows a list's names, but not a memory that was given, which `auto` goes by."""
+    tp = arguments.tensor_parallel_size
+    count = tp * arguments.pipeline_parallel_size * arguments.data_parallel_size
+    if count > len(cards):
+        raise Failure(f"These flags take {count} GPUs, and there are {len(cards)} to check them on.")
+    is_local = arguments.nnodes == 1 and arguments.distributed_executor_backend != "ray"
+    if envs.shares() == shares.AUTO and is_local:
+        os.environ[envs.SHARES] = shares.as_text(shares.by_memory([c.memory for c in cards[:count]], tp))
+
+
+def _on_distinct_gpus(gpu: gpus.Gpu, deployment: Deployment) -> list[int]:
+    """The first TP rank with each share on each kind of GPU."""
+    split, first = deployment.split, dict[object, int]()
+    for rank in range(split.tp) if gpu.is_mixed else ():
+        memory = tuple(split.cards(gpu, [each]).memory for each in range(rank, split.tp * split.pp, split.tp))
+        first.setdefault((memory, deployment.shares[rank : rank + 1]), rank)
+    return list(first.values())
 
 
 def _deployment(config: "VllmConfig") -> Deployment:
+    from vllm_tppad.patches.config.shares import shares_of
+
     parallel = config.parallel_config
     split = Split(
         parallel.tensor_parallel_size,
@@ -82,8 +109,12 @@ def _deployment(config: "VllmConfig") -> Deployment:
         parallel.data_parallel_size,
         parallel.enable_expert_parallel,
         parallel.decode_context_parallel_size,
+        shares=shares.as_text(shares_of(parallel)),
+        partition=os.environ.get(PARTITION, "") if parallel.pipeline_parallel_size > 1 else "",
     )
-    return Deployment(split, config.cache_config.kv_cache_memory_bytes, buffers.of_deepep(config))
+    return Deployment(
+        split, config.cache_config.kv_cache_memory_bytes, buffers.of_deepep(config), shares_of(parallel)
+    )
 
 
 def _check_possible(config: dict[str, Any]) -> None:
@@ -102,15 +133,22 @@ def _check_possible(config: dict[str, Any]) -> None:
         )
 
 
-def _kv_bytes(gpu: gpus.Gpu, deployment: Deployment, config: "VllmConfig", weights: list[Weights]) -> int:
-    """What is left for a rank's cache, if its weights fit."""
+def _kv_bytes(
+    all_gpus: gpus.Gpu, deployment: Deployment, config: "VllmConfig", rank: int, weights: list[Weights]
+) -> int:
+    """What is left for a rank's cache on its own GPU, if its weights fit."""
+    split = deployment.split
+    gpu = min(split.cards(all_gpus, [rank]).cards or [all_gpus], key=lambda card: card.memory)
     needed = max(each.on_gpu + each.on_host * gpu.unified_memory for each in weights)
-    working = gpu.working_memory + deployment.buffers
-    if needed + (deployment.kv_bytes or 0) + working > gpu.memory:
-        cache = f", {size(deployment.kv_bytes)} of KV cache" if deployment.kv_bytes else ""
+    working, fixed = gpu.working_memory + deployment.buffers, deployment.kv_bytes or 0
+    if deployment.shares and not config.model_config.use_mla:  # the size is that of the largest share
+        fixed = fixed * deployment.shares[rank % split.tp] // max(deployment.shares)
+    if needed + fixed + working > gpu.memory:
+        cache = f", {size(fixed)} of KV cache" if fixed else ""
+        whose = (f"rank {rank}", "its") if all_gpus.is_mixed or deployment.shares else ("a rank", "one")
         raise TooLarge(
-            f"It will not start. At {deployment.split} a rank needs {size(needed)} of weights{cache} "
-            f"and about {size(working)} to work in, and one {gpu.name} has {size(gpu.memory)}.",
+            f"It will not start. At {split} {whose[0]} needs {size(needed)} of weights{cache} "
+            f"and about {size(working)} to work in, and {whose[1]} {gpu.name} has {size(gpu.memory)}.",
             code=1,
         )
     share = int(gpu.memory * config.cache_config.resolved_gpu_memory_utilization)

@@ -1,9 +1,25 @@
 """Figures as people read them."""
 
+import itertools
+
+from vllm_tppad.gpus import Gpu
+
 
 def size(count: float) -> str:
     """A number of bytes."""
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def listed(gpu: Gpu) -> str:
+    """A list of GPUs, with their memory."""
+    runs = ((len(list(run)), card) for card, run in itertools.groupby(gpu.cards))
+    return " + ".join(f"{count} x {card.name} ({size(card.memory)})" for count, card in runs)
+
+
+def set_aside(gpu: Gpu) -> str:
+    """The working memory of a GPU, or of the smallest and the largest of a list."""
+    sizes = sorted(card.working_memory for card in gpu.cards or [gpu])
+    return " to ".join(dict.fromkeys([size(sizes[0]), size(sizes[-1])]))
 
 
 def duration(seconds: float) -> str:

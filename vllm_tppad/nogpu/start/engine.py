@@ -1,7 +1,7 @@
 """Start vLLM's engine on the dry GPU. This runs in a launcher's process, which is of no use afterwards."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -50,16 +50,20 @@ def prepare() -> None:
 
 
 def start(
-    config: VllmConfig, with_tokenizer: Callable[[], VllmConfig], kv_bytes: Callable[[list[Weights]], int]
+    config: VllmConfig,
+    with_tokenizer: Callable[[], VllmConfig],
+    kv_bytes: Callable[[int, list[Weights]], int],
+    also: Iterable[int] = (),
 ) -> Started:
     """`config` has no tokenizer, and `with_tokenizer` makes the same with one, for a model that has towers.
 
-    `kv_bytes` gives the memory for a rank's cache, from the weights of its replicas.
+    `kv_bytes` gives the memory for a rank's cache, from that rank and the weights of its replicas.
+    `also` are TP ranks to run although an earlier one has their shapes.
     """
     config, notes = _for_dry_start(config, with_tokenizer)
     device.install()
     worker.install()
-    ranks = distinct_ranks(config)
+    ranks = distinct_ranks(config, also)
     try:
         executor = DistinctRanks(config, ranks, kv_bytes)
         engine = EngineCore(config, lambda config: executor, collect_stats=False)  # type: ignore[arg-type]
@@ -80,10 +84,10 @@ def start(
     )
 
 
-def distinct_ranks(config: VllmConfig) -> list[int]:
+def distinct_ranks(config: VllmConfig, also: Iterable[int] = ()) -> list[int]:
     """Those of each pipeline stage, in the first and the last of the replicas that share experts."""
     parallel = config.parallel_config
-    in_stage = {0}.union(*(layout.distinct_ranks() for layout in layouts_of(config)))
+    in_stage = {0, *also}.union(*(layout.distinct_ranks() for layout in layouts_of(config)))
     stages = range(0, parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size)
     replicas = {0, (parallel.data_parallel_size - 1) * parallel.world_size}
     return sorted(replica + stage + rank for replica in replicas for stage in stages for rank in in_stage)

@@ -34,7 +34,7 @@ class DistinctRanks(Executor):
     """`ranks` are counted through TP, PP and then DP, and are at the same places in each pipeline stage."""
 
     def __init__(
-        self, config: VllmConfig, ranks: Sequence[int], kv_bytes: Callable[[list[Weights]], int]
+        self, config: VllmConfig, ranks: Sequence[int], kv_bytes: Callable[[int, list[Weights]], int]
     ) -> None:
         self.ranks, self.kv_bytes = ranks, kv_bytes
         self.size = config.parallel_config.world_size
@@ -56,7 +56,9 @@ class DistinctRanks(Executor):
         weights = self.call("weights")
         self.available = self._for_all(
             {
-                rank: self.kv_bytes([weights[r] for r in weights if r % self.size == rank % self.size])
+                rank: self.kv_bytes(
+                    rank % self.size, [weights[r] for r in weights if r % self.size == rank % self.size]
+                )
                 for rank in weights
             }
         )

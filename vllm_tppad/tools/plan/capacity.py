@@ -4,6 +4,8 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.tools.plan import on_disk
@@ -13,27 +15,48 @@ SHORTEST = 4096  # a split that holds no request of this length is of no use
 _REPEATED = 1.33  # how much more than a pipeline the leanest other split is taken to hold, at most
 
 
+class _Load(NamedTuple):
+    """A stage on the smallest GPU that holds it."""
+
+    stage: Stage
+    room: int
+    taken: int
+
+    @property
+    def free(self) -> int:
+        return self.room - self.taken
+
+
 @dataclass(frozen=True)
 class Capacity:
     built: Built
     gpu: Gpu
     length: int  # the context that was asked for
 
-    @property
-    def room(self) -> int:
+    @cached_property
+    def cards(self) -> Gpu:
+        """The GPUs in use, in the order of the ranks."""
+        return self.gpu.among(self.built.split.devices or range(self.built.split.gpus))
+
+    def room_on(self, gpu: Gpu) -> int:
         """For weights and KV cache. With a cache of a fixed size, vLLM ignores its share."""
         share = 1 if self.built.kv_bytes else self.built.utilization
-        beside = on_disk.LEAST_BESIDE if self.built.tables_on_disk else self.gpu.working_memory
-        return int(self.gpu.memory * share) - beside - self.built.buffers
+        beside = on_disk.LEAST_BESIDE if self.built.tables_on_disk else gpu.working_memory
+        return int(gpu.memory * share) - beside - self.built.buffers
 
     @property
     def fullest(self) -> Stage:
-        return max(self.built.stages, key=self._taken)
+        return max(self._loads, key=lambda load: load.taken).stage
+
+    @property
+    def room(self) -> int:
+        """On the GPU that has the least left."""
+        return self._tightest.room
 
     @property
     def taken(self) -> int:
-        """The weights in the fullest GPU's memory."""
-        return self._taken(self.fullest)
+        """The weights in that GPU's memory."""
+        return self._tightest.taken
 
     @property
     def longest(self) -> int:
@@ -61,7 +84,7 @@ class Capacity:
         return int(self._blocks / self._needed(length) * length) * self.built.split.dp
 
     def request_bytes(self, length: int) -> int:
-        """The KV cache that one request takes on a GPU."""
+        """The most KV cache that one request takes on a GPU."""
         return self._needed(length) * max(stage.block for stage in self.built.stages)
 
     @property
@@ -82,15 +105,28 @@ class Capacity:
         counts = itertools.count(max(gpus + 1, math.ceil(gpus * need / room)))
         return list(itertools.islice((n for n in counts if n <= per_node or n % per_node == 0), 2))
 
+    @cached_property
+    def _loads(self) -> list[_Load]:
+        split, stages = self.built.split, self.built.stages
+        each = split.tp * split.pp // len(stages)
+        loads = []
+        for index, stage in enumerate(stages):
+            gpu = split.cards(self.cards, range(index * each, (index + 1) * each))
+            loads.append(_Load(stage, self.room_on(gpu), stage.weights + stage.host * gpu.unified_memory))
+        return loads
+
     @property
+    def _tightest(self) -> _Load:
+        return min(self._loads, key=lambda load: load.free)
+
+    @cached_property
     def _blocks(self) -> int:
-        fixed, free = self.built.kv_bytes or 0, {s: self.room - self._taken(s) for s in self.built.stages}
-        if min(free.values()) < fixed:
-            return 0
-        return min(((fixed or free[stage]) // stage.block for stage in free if stage.block), default=0)
+        """A fixed size is the most that a rank takes."""
+        loads, fixed = self._loads, self.built.kv_bytes
+        blocks = min(
+            ((fixed or load.free) // load.stage.block for load in loads if load.stage.block), default=0
+        )
+        return max(0, blocks) if all(blocks * load.stage.block <= load.free for load in loads) else 0
 
     def _needed(self, length: int) -> int:
         return sum(group.blocks(length) for group in self.built.groups)
-
-    def _taken(self, stage: Stage) -> int:
-        return stage.weights + stage.host * self.gpu.unified_memory

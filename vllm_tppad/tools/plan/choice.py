@@ -99,7 +99,7 @@ class Comparison:
         )
 
     def _steps(self, row: Capacity) -> Steps:
-        return Steps(row.built.work, row.built.split, self.gpu, self.fast_all_reduce)
+        return Steps(row.built.work, row.built.split, row.cards, self.fast_all_reduce)
 
     def _rate(self, row: Capacity) -> float:
         return self._speeds[row.built.split].tokens_per_second

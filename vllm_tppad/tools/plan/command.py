@@ -1,8 +1,10 @@
 """The shell line that serves a layout."""
 
+import os
 import shlex
 from typing import Any
 
+from vllm_tppad import envs
 from vllm_tppad.tools import serve_flags
 from vllm_tppad.tools.plan import on_disk
 from vllm_tppad.tools.plan.capacity import Capacity
@@ -19,15 +21,31 @@ def line(question: Question, comparison: Comparison, row: Capacity, node: int = 
         options["kv_offloading_size"] = gibibytes
     words = ["vllm", "serve", question.model.served, *flags_of(options)]
     words += question.length_flags if row.longest == row.length else ["--max-model-len", "auto"]
-    variables: dict[str, str] = {}
+    settings = variables(row)
     if built.tables_on_disk:
-        variables |= on_disk.NCCL
+        settings |= on_disk.NCCL
         words += on_disk.FLAGS
         # vLLM takes the start of a flag for the flag, and its own log suggests --kv-cache-memory.
         if not {"--kv-cache-memory", "--kv-cache-memory-bytes"} & serve_flags.names(question.flags):
             words += ["--kv-cache-memory-bytes", str(built.kv_bytes)]
-    settings = [f"{name}={value}" for name, value in variables.items()]
-    return shlex.join([*["env"] * bool(settings), *settings, *words, *question.flags])
+    changes = ["-u", envs.SHARES] if envs.shares() and envs.SHARES not in settings else []
+    changes += assignments(settings)
+    return shlex.join([*["env"] * bool(changes), *changes, *words, *question.flags])
+
+
+def variables(row: Capacity) -> dict[str, str]:
+    """CUDA's own order puts the fastest GPU first, and a list is in nvidia-smi's."""
+    split, count = row.built.split, len(row.gpu.cards)
+    found = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if row.gpu.is_mixed else {}
+    if split.devices:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+        numbers = visible if len(visible) == count else list(map(str, range(count)))
+        found["CUDA_VISIBLE_DEVICES"] = ",".join(numbers[index] for index in split.devices)
+    return found | split.variables()
+
+
+def assignments(variables: dict[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in variables.items()]
 
 
 def flags_of(options: dict[str, Any]) -> list[str]:

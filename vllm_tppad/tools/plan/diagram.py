@@ -2,24 +2,27 @@
 
 from collections.abc import Iterator
 
+from vllm_tppad.layout import shares
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.model import ModelSizes
 from vllm_tppad.layout.spans import Span
+from vllm_tppad.tools.plan.splits import Split
 
 _BAR = 32  # characters
 _ROWS = 12
 _LAYERS = 4
 
 
-def head_axes(model: ModelSizes) -> dict[str, Heads]:
+def head_axes(model: ModelSizes, split: Split) -> dict[str, Heads]:
     """The language model's heads of each kind, by name."""
+    model = model.with_shares(shares.parse(split.shares, split.tp) if split.shares else ())
     return {a.name: a.split for a in model.axes if isinstance(a.split, Heads) and a.kind != "vision"}
 
 
 def draw(heads: Heads, tp: int) -> Iterator[str]:
     """A row for each rank: its heads in the first layer, and if they rotate, how many it has in the next."""
     layers = [heads.spans(tp, rotation_index) for rotation_index in range(_LAYERS)]
-    grouped, rotates = heads.kv != heads.query, layers[0] != layers[1]
+    grouped, rotates = heads.kv != heads.query, any(layer != layers[0] for layer in layers)
 
     def row(rank: object, bar: str, query: str, kv: str, counts: str) -> str:
         cells = [f"{rank:>5}  {bar:<{min(heads.query, _BAR)}}  {query:<7}"]

@@ -1,16 +1,18 @@
-"""Read off a built rank what a step waits for.
+"""Read off built ranks what a step waits for.
 
-Each layer waits for its widest rank. The widths rotate, so this rank has that width in some like layer.
+Each layer waits for its widest rank. Equal shares rotate, so one rank has that width in some like layer.
+With unequal shares every rank is read.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -18,64 +20,85 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayer
 
 from vllm_tppad.layout import families
 from vllm_tppad.patches.config.metadata import layout_of
+from vllm_tppad.tools.timing.steps import Part
 from vllm_tppad.tools.timing.work import Attention, Matrices, Role, Work
-
-Share = TypeVar("Share", Matrices, Attention)
 
 _NOT_A_MATRIX = re.compile("scale|zero|bias|g_idx|conv")
 
 
-def of_stage(model: nn.Module, config: VllmConfig) -> Work:
-    """With the modules of one pipeline stage, and none of a draft or an encoder."""
-    model_config = config.model_config
-    modules = {name: m for name, m in model.named_modules() if not families.in_any_tower(name)}
-    matrices = {name: _matrices(name, module, model_config) for name, module in modules.items()}
-    attention: dict[str, Attention | None] = {}
-    states = []
-    for name, layer in modules.items():
-        if isinstance(layer, AttentionLayerBase) and (cache := layer.get_kv_cache_config(config)):
+class Modules(NamedTuple):
+    """One rank's, by name. A draft's and an encoder's are left out."""
+
+    matrices: dict[str, Matrices]
+    attention: dict[str, Attention]
+    state_bytes: int
+
+
+def of_rank(model: nn.Module, config: VllmConfig) -> Modules:
+    matrices, attention, states = {}, {}, []
+    for name, module in model.named_modules():
+        if families.in_any_tower(name):
+            continue
+        if found := _matrices(name, module, config.model_config):
+            matrices[name] = found
+        if isinstance(module, AttentionLayerBase) and (cache := module.get_kv_cache_config(config)):
             if isinstance(cache.spec, AttentionSpec):
-                attention[name] = _attention(layer, cache, cache.spec, config)
+                attention[name] = _attention(module, cache, cache.spec, config)
             else:
                 states.append(cache.spec.unpadded_page_size_bytes)
+    return Modules(matrices, attention, max(states, default=0) * len(states))
+
+
+def of_stages(stages: Sequence[Sequence[Modules]], config: VllmConfig) -> Work:
+    """Each stage has its first rank, or with shares all of them."""
+    model = config.model_config
+    matrices: list[Matrices] = []
+    attention: list[Attention] = []
+    for stage, ranks in enumerate(stages):
+        own_matrices, own_attention, _ = zip(*ranks, strict=True)
+        products = _merged(own_matrices, model, lambda m: (m.role, m.bits), lambda m: m.bytes)
+        layers = _merged(own_attention, model, lambda layer: layer.window, lambda layer: layer.heads)
+        matrices += [replace(each, stage=stage) for each in products]
+        attention += [replace(each, stage=stage) for each in layers]
     return Work(
-        layers=model_config.get_total_num_hidden_layers(),
-        token_bytes=model_config.get_hidden_size() * model_config.dtype.itemsize,  # type: ignore[union-attr]
-        vocabulary=model_config.get_vocab_size(),
-        matrices=_widest(
-            matrices, model_config, lambda each: (each.role, each.bits), lambda each: each.bytes
-        ),
-        attention=_widest(attention, model_config, lambda each: each.window, lambda each: each.heads),
-        state_bytes=max(states, default=0) * len(states),
-        experts=model_config.get_num_experts(),
-        top_k=model_config.get_num_experts_per_tok(),
-        bfloat16=model_config.dtype == torch.bfloat16,
+        layers=model.get_total_num_hidden_layers(),
+        token_bytes=model.get_hidden_size() * model.dtype.itemsize,  # type: ignore[union-attr]
+        vocabulary=model.get_vocab_size(),
+        matrices=tuple(matrices),
+        attention=tuple(attention),
+        state_bytes=sum(max(rank.state_bytes for rank in ranks) for ranks in stages),
+        experts=model.get_num_experts(),
+        top_k=model.get_num_experts_per_tok(),
+        bfloat16=model.dtype == torch.bfloat16,
         chunk=config.scheduler_config.max_num_batched_tokens,
+        partitioned=envs.VLLM_PP_LAYER_PARTITION is not None,
     )
 
 
-def of_pipeline(stages: Iterable[Work]) -> Work:
-    whole, *later = stages
-    for stage in later:
-        added = ("matrices", "attention", "state_bytes")
-        whole = replace(whole, **{name: getattr(whole, name) + getattr(stage, name) for name in added})
-    return whole
+def layer_of(name: str) -> int | None:
+    """The number of the layer that a module is in."""
+    return next((int(part) for part in name.split(".") if part.isdigit()), None)
 
 
-def _widest(
-    shares: dict[str, Share | None],
+def _merged(
+    ranks: Sequence[dict[str, Part]],
     config: ModelConfig,
-    kind: Callable[[Share], Hashable],
-    width: Callable[[Share], int],
-) -> tuple[Share, ...]:
-    layer_types, rotates = getattr(config.hf_text_config, "layer_types", None) or (), layout_of(config)
-    alike: dict[Hashable, list[Share]] = defaultdict(list)
-    for name, share in shares.items():
-        if share:
-            layer = next((int(part) for part in name.split(".") if part.isdigit()), len(layer_types))
-            place = re.sub(r"\.\d+\.", ".", name), tuple(layer_types[layer : layer + 1]), kind(share)
-            alike[place if rotates else share].append(share)
-    return tuple(replace(max(layers, key=width), layers=len(layers)) for layers in alike.values())
+    kind: Callable[[Part], Hashable],
+    width: Callable[[Part], int],
+) -> list[Part]:
+    """Like modules as one, at the widest."""
+    if len(ranks) > 1:
+        names = dict.fromkeys(name for rank in ranks for name in rank)
+        counts = Counter(tuple(rank.get(name) for rank in ranks) for name in names)
+        return [replace(max(filter(None, own), key=width), layers=counts[own], by_rank=own) for own in counts]
+    layer_types: dict[int | None, str] = dict(
+        enumerate(getattr(config.hf_text_config, "layer_types", None) or ())
+    )
+    alike: dict[Hashable, list[Part]] = defaultdict(list)
+    for name, part in ranks[0].items():
+        place = re.sub(r"\.\d+\.", ".", name), layer_types.get(layer_of(name)), kind(part)
+        alike[place if layout_of(config) else part].append(part)
+    return [replace(max(layers, key=width), layers=len(layers)) for layers in alike.values()]
 
 
 def _matrices(name: str, module: nn.Module, config: ModelConfig) -> Matrices | None:

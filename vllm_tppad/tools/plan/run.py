@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from vllm_tppad import nogpu
 from vllm_tppad.gpus import Gpu
+from vllm_tppad.layout.shares import Shares
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure, will_not_start
 from vllm_tppad.tools.models import ModelSource
-from vllm_tppad.tools.plan import cache
+from vllm_tppad.tools.plan import cache, unequal
 from vllm_tppad.tools.plan.choice import DEFAULT_CONTEXT
 from vllm_tppad.tools.plan.survey import Survey
 
@@ -24,6 +25,7 @@ class Question:
     count: int
     flags: list[str]  # of `vllm serve`
     max_model_len: str | None  # as vLLM reads it
+    shares: Shares = ()  # the user's
 
     @property
     def length_flags(self) -> list[str]:
@@ -32,14 +34,15 @@ class Question:
     def survey(self, verbose: bool, progress: Progress) -> Survey:
         """Raises `Failure` if no layout starts. To show vLLM's log, it has to build them again."""
         gpu, count, flags = self.gpu, self.count, [*self.flags, *self.length_flags]
+        first = unequal.leader(gpu.cards) or gpu.among([0])  # for which vLLM chooses the kernels
 
         def make() -> Survey:
             with machine.launch(None, verbose) as bare, progress() as step:
-                step(f"Importing vLLM and building each layout on a dry {gpu.name}")
-                arguments = [self.model.location, *flags]
-                return bare.run(_measure, 1, arguments, gpu, count, env=nogpu.environment(gpu.name))[0]
+                step(f"Importing vLLM and building each layout on a dry {first.name}")
+                arguments = [self.model.location, *flags], gpu, count, self.shares
+                return bare.run(_measure, 1, *arguments, env=nogpu.environment(first.name))[0]
 
-        survey = make() if verbose else cache.cached(make, self.model, flags, gpu, count)
+        survey = make() if verbose else cache.cached(make, self.model, flags, gpu, count, self.shares)
         if not survey.built:
             _, first_error = survey.refused[0]
             raise will_not_start(first_error)
@@ -56,9 +59,9 @@ class Question:
         return min(DEFAULT_CONTEXT, survey.length)
 
 
-def _measure(flags: list[str], gpu: Gpu, count: int) -> Survey:
+def _measure(flags: list[str], gpu: Gpu, count: int, shares: Shares) -> Survey:
     """In a process that is not warmed up, and so imports no more of vLLM than a build needs."""
     gc.disable()
     from vllm_tppad.tools.plan import measure
 
-    return measure.survey(flags, gpu, count)
+    return measure.survey(flags, gpu, count, shares)

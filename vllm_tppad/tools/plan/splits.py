@@ -1,14 +1,18 @@
 """The ways to split a model over GPUs that are worth comparing."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_tppad import envs
+from vllm_tppad.gpus import Gpu
 from vllm_tppad.layout import deepep
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import ModelSizes
 
+PARTITION = "VLLM_PP_LAYER_PARTITION"
 MOST_STAGES = 8  # each is a build of its own
 LARGEST_REPLICA = 8
 
@@ -22,6 +26,9 @@ class Split:
     dcp: int = 1
     deepep: bool = False  # whether tokens reach their experts through DeepEP's low-latency kernels
     ray: bool = False
+    shares: str = ""  # of the TP ranks, as the variable has them
+    partition: str = ""  # each stage's layers, likewise
+    devices: tuple[int, ...] = ()  # the ranks' places in a list of GPUs, unless they take the first in order
 
     @property
     def gpus(self) -> int:
@@ -31,6 +38,19 @@ class Split:
         """Without Ray, vLLM wants the same number of GPUs on each."""
         fewest = math.ceil(self.gpus / per_node)
         return fewest if self.ray else next(n for n in range(fewest, self.gpus + 1) if self.gpus % n == 0)
+
+    @property
+    def is_replicas(self) -> bool:
+        """Of a model without experts. With experts, plan's data-parallel ranks always share them."""
+        return self.dp > 1 and not self.ep
+
+    def cards(self, gpu: Gpu, ranks: Iterable[int]) -> Gpu:
+        """Those that hold these ranks of every replica. A list of GPUs is in the order of the ranks."""
+        return gpu.among(first + rank for rank in ranks for first in range(0, self.gpus, self.tp * self.pp))
+
+    def variables(self) -> dict[str, str]:
+        values = {envs.SHARES: self.shares, PARTITION: self.partition}
+        return {name: value for name, value in values.items() if value}
 
     def options(self, per_node: int) -> dict[str, Any]:
         """The engine's arguments, where they differ from its defaults."""
@@ -56,6 +76,8 @@ class Split:
             "DeepEP" if self.deepep else "EP": self.ep,
             f"DCP {self.dcp}": self.dcp > 1,
             "Ray": self.ray,
+            "shares": self.shares,
+            "partition": self.partition,
         }
         return " + ".join([" x ".join(sizes or ["TP 1"]), *(name for name in additions if additions[name])])
 
@@ -101,9 +123,13 @@ def with_deepep(splits: list[Split], per_node: int) -> list[Split]:
     return [replace(split, deepep=True) for split in wide if split.dp % per_node == 0]
 
 
+def attention_heads(model: ModelSizes) -> list[Heads]:
+    return [axis.split for axis in model.axes if axis.kind == "attention" and isinstance(axis.split, Heads)]
+
+
 def _dcp_without_repeats(model: ModelSizes, tp: int) -> int:
     """1 unless ranks would repeat a KV head. Then the least DCP at which TP / DCP divides the KV heads."""
-    heads = [axis.split for axis in model.axes if axis.kind == "attention" and isinstance(axis.split, Heads)]
+    heads = attention_heads(model)
     if not any(each.repeated(tp) for each in heads):
         return 1
     return tp // math.gcd(tp, *(each.kv for each in heads))

@@ -1,4 +1,4 @@
-"""What the dry builds found. None of it depends on how much memory the GPU has."""
+"""What the dry builds found. Only the choice of splits depends on how much memory the GPUs have."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,22 @@ from vllm_tppad.tools.timing.work import Work
 
 @dataclass(frozen=True)
 class Stage:
-    """The fullest rank of a pipeline stage, in bytes."""
+    """The fullest rank of a pipeline stage, in bytes. With shares, each rank is listed as one."""
 
     weights: int
     host: int
     block: int  # of the KV cache
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Where a rank's weights are, in bytes: what shares or a partition of the layers would move."""
+
+    layers: tuple[int, ...]
+    first: int  # that only a pipeline's first stage would have
+    last: int
+    everywhere: int
+    divided: int  # of all those, the part that follows the rank's share
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Built:
     utilization: float  # vLLM's share of the GPU's memory
     kv_bytes: int | None  # if the flags fix it
     kept_whole: tuple[str, ...] = ()  # what is not split, and what that costs
+    footprint: Footprint | None = None  # of the first rank
     buffers: int = 0  # DeepEP's, on each GPU
     can_offload: bool = False  # whether --kv-offloading-size may be added to the flags
     tables_on_disk: bool = False  # by plan's own choice

@@ -15,13 +15,17 @@ def decode(steps: Steps, batch: int, context: int) -> float:
     split = steps.split
     each = math.ceil(batch / split.dp)
     together = routing.busiest(each, 1 / split.pp, split.pp)  # a pipeline keeps the pace of its largest step
-    return steps.seconds(Step(together, 1, context, busy=batch / each))
+    step = Step(together, 1, context, busy=batch / each)
+    queueing = (
+        min(each, split.pp) / split.pp * steps.imbalance(step)
+    )  # steps in flight wait at the slowest stage
+    return steps.seconds(step) * max(1, queueing)
 
 
 def first_token(steps: Steps, prompt: int) -> float:
     """For a request that is alone. In a pipeline, a prompt's chunks follow each other through the stages."""
-    chunks, stages = _chunks(steps, prompt), steps.split.pp
-    return (sum(chunks) + (stages - 1) * max(chunks)) / stages
+    chunks = _chunks(steps, prompt)
+    return max(chunks) + (sum(chunks) - max(chunks)) * _pace(steps, prompt)
 
 
 def next_token(steps: Steps, batch: int, prompt: int, output: int) -> float:
@@ -37,13 +41,18 @@ def next_token(steps: Steps, batch: int, prompt: int, output: int) -> float:
     joined = max(1, min(arriving, steps.work.chunk / prompt))
     chance = min(1, arriving * math.ceil(prompt / steps.work.chunk))
     busy = ranks * chance / (1 - (1 - chance) ** ranks)
-    prefill = sum(_chunks(steps, prompt, joined, busy)) / split.pp
+    prefill = sum(_chunks(steps, prompt, joined, busy)) * _pace(steps, prompt)
     return decoding + others / output / (joined * busy) * prefill
 
 
 def tokens_per_second(steps: Steps, batch: int, prompt: int, output: int) -> float:
     """The output of all those clients."""
     return batch * output / (first_token(steps, prompt) + output * next_token(steps, batch, prompt, output))
+
+
+def _pace(steps: Steps, prompt: int) -> float:
+    """The slowest stage's share of a chunk's time."""
+    return steps.imbalance(Step(1, min(prompt, steps.work.chunk), 0)) / steps.split.pp
 
 
 def _chunks(steps: Steps, prompt: int, requests: float = 1, busy: float = 1) -> list[float]:

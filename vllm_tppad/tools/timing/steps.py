@@ -1,14 +1,19 @@
 """The seconds of one forward pass through every stage, in five parts that do not overlap."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
 from vllm_tppad.gpus import Gpu
 from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.timing import collectives, routing
 from vllm_tppad.tools.timing.work import Attention, Matrices, Work
+
+Part = TypeVar("Part", Matrices, Attention)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Parts(NamedTuple):
 class Steps:
     work: Work
     split: Split
-    gpu: Gpu
+    gpu: Gpu  # a list is in the order of the ranks
     fast_all_reduce: bool = False  # `VLLM_TPPAD_ALL_REDUCE`
     rates: Rates = Rates()
 
@@ -71,12 +76,37 @@ class Steps:
         work = self.work
         states = self._reading(2 * step.requests * work.state_bytes)
         return Parts(
-            weights=sum(each.layers * self._product(each, step) for each in work.matrices),
-            attention=sum(each.layers * self._attend(each, step) for each in work.attention) + states,
+            weights=sum(self._slowest(Steps._product, each, step) for each in work.matrices),
+            attention=sum(self._slowest(Steps._attend, each, step) for each in work.attention) + states,
             small_kernels=self._small_kernels(step),
             communication=self._communication(step),
             context_parallel=sum(each.layers * self._merge(each, step) for each in work.attention),
         )
+
+    def imbalance(self, step: Step) -> float:
+        """The slowest stage's time over the mean. vLLM's own stages on like GPUs are taken to be level."""
+        if self.split.pp == 1 or not (self.work.partitioned or self.gpu.is_mixed):
+            return 1
+        stages = [0.0] * self.split.pp
+        for matrices in self.work.matrices:
+            stages[matrices.stage] += self._slowest(Steps._product, matrices, step)
+        for layer in self.work.attention:
+            stages[layer.stage] += self._slowest(Steps._attend, layer, step)
+        return max(stages) / fmean(stages)
+
+    def _slowest(self, time: Callable[["Steps", Part, Step], float], part: Part, step: Step) -> float:
+        """In each of its layers, the rank that takes longest with its own part on its own GPU."""
+        if not (part.by_rank or self.gpu.is_mixed):
+            return part.layers * time(self, part, step)
+        tp = self.split.tp
+        ranks = zip(self._ranks[part.stage * tp :], part.by_rank or [part] * tp, strict=False)
+        return part.layers * max(time(rank, own, step) for rank, own in ranks if own)
+
+    @cached_property
+    def _ranks(self) -> list["Steps"]:
+        """These steps on each rank's GPU. All run the kernels of the oldest."""
+        cards = (self.split.cards(self.gpu, [rank]) for rank in range(self.split.tp * self.split.pp))
+        return [replace(self, gpu=replace(card, capability=self.gpu.capability)) for card in cards]
 
     def _product(self, matrices: Matrices, step: Step) -> float:
         """Reading and arithmetic overlap, though not wholly where they take about as long."""

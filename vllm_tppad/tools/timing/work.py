@@ -1,4 +1,4 @@
-"""What a step waits for: in each layer of every stage, the share of the widest rank."""
+"""What a step waits for: in each layer of every stage, the part of the widest rank, or of each."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,6 +16,8 @@ class Matrices:
     weights: int
     bytes: int  # scales included
     bits: int  # of the narrowest arithmetic that its format allows
+    stage: int = 0
+    by_rank: tuple["Matrices | None", ...] = ()  # with shares; otherwise any rank may be the widest
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Attention:
     sharded: bool = False  # whether DCP deals its tokens to the ranks
     expanded: int | None = None  # dense MLA only: the widths of a head's key and value in a prefill, summed
     latent: bool = False  # MLA
+    stage: int = 0
+    by_rank: tuple["Attention | None", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Work:
     top_k: int = 0
     bfloat16: bool = True
     chunk: int = 8192  # the most tokens in a step
+    partitioned: bool = False  # whether the stages are given their layers, and so may be far from level
 
     @property
     def expert_layers(self) -> int:

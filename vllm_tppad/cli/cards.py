@@ -1,0 +1,94 @@
+"""The GPUs that `plan` and `check` are asked about: one kind, or a list as people type it."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from vllm_tppad import gpus
+from vllm_tppad.cli.common import mebibytes
+from vllm_tppad.tools import machine
+from vllm_tppad.tools.errors import Failure
+
+Names = Annotated[
+    str | None,
+    typer.Option(
+        "--gpu",
+        metavar="NAME",
+        help=f"One, or a list such as 3090,3090,4080. By default this machine's, or {machine.DEFAULT_GPU}.",
+    ),
+]
+Memory = Annotated[
+    str | None,
+    typer.Option("--gpu-memory", metavar="GIB", help="If not the usual for that GPU. One, or a list."),
+]
+
+_SEPARATOR = r"[,;+\n]"
+_ONLY_MEMORY = r"(?!\s*\d+\s*[gm]i?b\s*(?:[,;+\n]|$))"  # as after a name in nvidia-smi's CSV
+_TIMES = re.compile(r"(.*?[^t])\s*[x×*]\s*(.+)", re.I)  # noqa: RUF001  # not the X of RTX
+
+
+def choose(names: str | None, memory: str | None) -> gpus.Gpu:
+    """With `cards` if either option is a list, or if this machine's GPUs differ."""
+    sizes = _sizes(memory) if memory is not None else []
+    cards = _local() if names is None else [machine.choose_gpu(name, None) for name in _names(names)]
+    if len(cards) > 1 and len(sizes) > 1 and len(cards) != len(sizes):
+        raise Failure(f"--gpu-memory lists {len(sizes)} GPUs, and there are {len(cards)}.")
+    if sizes:
+        count = max(len(cards), len(sizes))
+        cards = [replace(cards[i % len(cards)], memory_mib=sizes[i % len(sizes)]) for i in range(count)]
+    if len(cards) == 1:
+        return cards[0]
+    gpu = gpus.together(cards)
+    return _visible(gpu) if names is not None or not machine.local_gpus() else gpu
+
+
+def _local() -> list[gpus.Gpu]:
+    """One, if they are alike or there are none."""
+    smallest, found = machine.choose_gpu(None, None), machine.local_gpus()
+    try:
+        cards = [gpus.nearest(name, memory) for name, memory in found]
+    except ValueError as error:
+        raise Failure(f"This machine's GPUs cannot be planned for without --gpu. {error}") from error
+    return cards if len(set(cards)) > 1 else [smallest]
+
+
+def _visible(gpu: gpus.Gpu) -> gpus.Gpu:
+    """A list is in nvidia-smi's order, so `CUDA_VISIBLE_DEVICES` picks from it, unless it names others."""
+    picked = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    is_from_list = gpu.is_mixed and set(picked) <= set(map(str, range(len(gpu.cards))))
+    return gpu.among(map(int, picked)) if is_from_list else gpu
+
+
+def _names(text: str) -> list[str]:
+    return _expand("--gpu", text, re.split(_SEPARATOR + _ONLY_MEMORY, text.strip(" \n[]"), flags=re.I))
+
+
+def _sizes(text: str) -> list[int]:
+    """In MiB. `24,576 MiB` is one size, and a unit at the end of a list is for all of it."""
+    try:
+        return [mebibytes(text)]
+    except Failure:
+        items = re.split(rf"\s*{_SEPARATOR}\s*|(?<=[\dbg]) +(?=\d)", text.strip(" \n[]"), flags=re.I)
+    sizes = _expand("--gpu-memory", text, items)
+    unit = "".join(re.findall(r"(?<=[\d ])[mgt]i?b?$", sizes[-1], re.I))
+    return [mebibytes(size + unit if size[-1].isdigit() else size) for size in sizes]
+
+
+def _expand(option: str, text: str, items: list[str]) -> list[str]:
+    """`2x3090` and `3090 x 2` are two of them."""
+    expanded = []
+    for item in map(str.strip, items):
+        if not item:
+            raise Failure(f"{option} {text!r} lacks an item. Put quotes around a list that has spaces.")
+        sides = [side.strip() for side in found.groups()] if (found := _TIMES.fullmatch(item)) else []
+        if count := min(filter(str.isdecimal, sides), key=int, default=None):
+            sides.remove(count)
+            machine.gpu_count(int(count))
+            expanded += sides * int(count)
+        else:
+            expanded.append(item)
+    machine.gpu_count(len(expanded))
+    return expanded
