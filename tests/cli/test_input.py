@@ -90,6 +90,7 @@ def test_memory(text):
         ("2x3090,4080", None),
         ("2 X RTX 3090 + 1 x 4080", None),
         ("3090x2; 4080", None),
+        ("RTX 3090 \N{MULTIPLICATION SIGN} 2, RTX 4080", None),
         ("NVIDIA GeForce RTX 3090, 24576 MiB\n" * 2 + "NVIDIA GeForce RTX 4080, 16376 MiB\n", None),
         ("3090,3090,4080", "24,24,16"),
         ("3090,3090,4080", "[24GB, 24GB, 16GB]"),

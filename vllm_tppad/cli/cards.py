@@ -1,6 +1,5 @@
 """The GPUs that `plan` and `check` are asked about: one kind, or a list as people type it."""
 
-import os
 import re
 from dataclasses import replace
 from typing import Annotated
@@ -11,6 +10,7 @@ from vllm_tppad import gpus
 from vllm_tppad.cli.common import mebibytes
 from vllm_tppad.tools import machine
 from vllm_tppad.tools.errors import Failure
+from vllm_tppad.tools.plan import unequal
 
 Names = Annotated[
     str | None,
@@ -27,7 +27,9 @@ Memory = Annotated[
 
 _SEPARATOR = r"[,;+\n]"
 _ONLY_MEMORY = r"(?!\s*\d+\s*[gm]i?b\s*(?:[,;+\n]|$))"  # as after a name in nvidia-smi's CSV
-_TIMES = re.compile(r"(.*?[^t])\s*[x×*]\s*(.+)", re.I)  # noqa: RUF001  # not the X of RTX
+_TIMES = r"\s*[x\N{MULTIPLICATION SIGN}*]\s*"
+_COUNT_FIRST = re.compile(rf"(\d+){_TIMES}(.+)", re.I)
+_COUNT_LAST = re.compile(rf"(.+[^t\s]){_TIMES}(\d+)", re.I)  # not the X of RTX
 
 
 def choose(names: str | None, memory: str | None) -> gpus.Gpu:
@@ -57,8 +59,8 @@ def _local() -> list[gpus.Gpu]:
 
 def _visible(gpu: gpus.Gpu) -> gpus.Gpu:
     """A list is in nvidia-smi's order, so `CUDA_VISIBLE_DEVICES` picks from it, unless it names others."""
-    picked = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
-    is_from_list = gpu.is_mixed and set(picked) <= set(map(str, range(len(gpu.cards))))
+    picked = unequal.visible()
+    is_from_list = gpu.is_mixed and picked and set(picked) <= set(map(str, range(len(gpu.cards))))
     return gpu.among(map(int, picked)) if is_from_list else gpu
 
 
@@ -83,7 +85,8 @@ def _expand(option: str, text: str, items: list[str]) -> list[str]:
     for item in map(str.strip, items):
         if not item:
             raise Failure(f"{option} {text!r} lacks an item. Put quotes around a list that has spaces.")
-        sides = [side.strip() for side in found.groups()] if (found := _TIMES.fullmatch(item)) else []
+        found = _COUNT_FIRST.fullmatch(item) or _COUNT_LAST.fullmatch(item)
+        sides = list(found.groups()) if found else []
         if count := min(filter(str.isdecimal, sides), key=int, default=None):
             sides.remove(count)
             machine.gpu_count(int(count))

@@ -1,12 +1,11 @@
 """The shell line that serves a layout."""
 
-import os
 import shlex
 from typing import Any
 
 from vllm_tppad import envs
 from vllm_tppad.tools import serve_flags
-from vllm_tppad.tools.plan import on_disk
+from vllm_tppad.tools.plan import on_disk, unequal
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.choice import Comparison
 from vllm_tppad.tools.plan.run import Question
@@ -38,8 +37,7 @@ def variables(row: Capacity) -> dict[str, str]:
     split, count = row.built.split, len(row.gpu.cards)
     found = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if row.gpu.is_mixed else {}
     if split.devices:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
-        numbers = visible if len(visible) == count else list(map(str, range(count)))
+        numbers = unequal.visible() if len(unequal.visible()) >= count else list(map(str, range(count)))
         found["CUDA_VISIBLE_DEVICES"] = ",".join(numbers[index] for index in split.devices)
     return found | split.variables()
 

@@ -1,6 +1,7 @@
 """Splits for GPUs that differ: their order, and the shares or layers that give the most cache."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,11 @@ _LEAST_SHARE = 0.1  # of the largest
 
 def memory_differs(gpu: Gpu) -> bool:
     return gpu.is_mixed and bool(by_memory([card.memory for card in gpu.cards], len(gpu.cards)))
+
+
+def visible() -> list[str]:
+    """The entries of `CUDA_VISIBLE_DEVICES`."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
 
 
 def leader(cards: Sequence[Gpu]) -> Gpu | None:
