@@ -33,7 +33,7 @@ def checked(command, launcher, monkeypatch):
         words = shlex.split(line)
         start = words.index("vllm")
         variables = dict(word.split("=") for word in words[:start] if "=" in word)
-        forwarded = {name: variables[name] for name in (SHARES, PARTITION) if name in variables}
+        forwarded = {name: variables.pop(name) for name in (SHARES, PARTITION) if name in variables}
 
         def launch(platform, verbose):
             dry = launcher(platform.lower())
