@@ -123,11 +123,11 @@ def test_the_all_reduce_is_timed_and_its_sums_are_checked(bench, monkeypatch, su
     assert (size, multicast) == ("4,096", "-") and measured != "-" and float(predicted) < float(nccl)
 
 
-def contestants(monkeypatch, name, memory, config=sizes.MODELS["Llama-3.1-70B"], latent=False):
+def contestants(monkeypatch, name, memory, config=sizes.MODELS["Llama-3.1-70B"], latent=False, **asked):
     monkeypatch.setattr(machine, "local_gpus", lambda: [(name, gib << 30) for gib in memory])
     heads = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
     sized = choice.Sized(model.read(config, [heads], Quantization()), 80, 8192, 1, latent)
-    request, place = Request("model", len(memory)), Place.choose(len(memory), False, None, None)
+    request, place = Request("model", len(memory), **asked), Place.choose(len(memory), False, None, None)
     return {
         each.name: each
         for each in choice.contestants(request, place, sized, choice.shares_of(request, place))
@@ -144,6 +144,12 @@ def test_each_machine_gets_the_layouts_that_apply(monkeypatch):
     assert mixed["tppad-shares"].env["VLLM_TPPAD_SHARES"] == "3,3,2"
     assert mixed["stock-uneven-pp"].env["VLLM_PP_LAYER_PARTITION"] == "30,30,20"
     assert stock.stage_layers(4, (100, 1, 1)) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("asked", [{}, {"shares": "2,3,3"}])
+def test_with_shares_every_layout_has_the_gpus_in_one_order(monkeypatch, asked):
+    found = contestants(monkeypatch, "NVIDIA GeForce RTX 4090", [16, 24, 24], **asked)
+    assert {each.env.get("CUDA_DEVICE_ORDER") for each in found.values()} == {"PCI_BUS_ID"}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,6 @@ def of_deepep(config: "VllmConfig") -> int:
     """The bytes of the low-latency kernels' buffers. In a launcher's process."""
     from vllm_tppad.patches.expert_parallel import limits
 
-    exchanges = limits._exchanges(config) if limits.uses_deepep(config) else ()
+    exchanges = limits.exchanges(config) if limits.uses_deepep(config) else ()
     low_latency = (each for each in exchanges if each.backend == deepep.LOW_LATENCY)
     return max((each.rdma_bytes + (each.nvlink_mib << 20) for each in low_latency), default=0)

@@ -40,7 +40,7 @@ def is_needed(vllm_config: VllmConfig) -> bool:
     """Whether stock vLLM would break a limit that we can meet. The others we only refuse earlier."""
     if not uses_deepep(vllm_config):
         return False
-    for exchange in _exchanges(vllm_config):
+    for exchange in exchanges(vllm_config):
         if exchange.backend == deepep.LOW_LATENCY:
             too_shallow = exchange.queue_depth > deepep.DEFAULT_QUEUE_DEPTH and not os.environ.get(
                 QUEUE_DEPTH
@@ -55,7 +55,7 @@ def check_config(vllm_config: VllmConfig) -> None:
     """Check the model and its draft from their configs, before any worker starts."""
     from vllm_tppad.patches.expert_parallel import library
 
-    for exchange in _exchanges(vllm_config):
+    for exchange in exchanges(vllm_config):
         if vllm_config.parallel_config.data_parallel_size_local:
             meet(exchange, *library.problems(exchange.backend))
         else:  # a node that only serves the API needs no DeepEP
@@ -63,7 +63,7 @@ def check_config(vllm_config: VllmConfig) -> None:
     patches.install()  # workers check again, with each layer's own sizes
 
 
-def _exchanges(vllm_config: VllmConfig) -> Iterator[deepep.Exchange]:
+def exchanges(vllm_config: VllmConfig) -> Iterator[deepep.Exchange]:
     parallel = vllm_config.parallel_config
     ranks = ep_size(parallel)
     for model_config in models_of(vllm_config):

@@ -39,13 +39,13 @@ def count_own_blocks(
     """
     if is_needed(vllm_config):
         available_memory = [
-            _in_planned_blocks(memory, slots, global_kv_cache_groups, vllm_config)
+            in_planned_blocks(memory, slots, global_kv_cache_groups, vllm_config)
             for memory, slots in zip(available_memory, layer_configs, strict=True)
         ]
     return original(vllm_config, layer_configs, available_memory, global_kv_cache_groups)
 
 
-def _in_planned_blocks(
+def in_planned_blocks(
     memory: int, slots: LayerConfigs, groups: list[KVCacheGroup], vllm_config: VllmConfig
 ) -> int:
     from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder

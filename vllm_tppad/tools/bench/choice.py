@@ -68,10 +68,9 @@ def contestants(request: Request, place: Place, sized: Sized, shares: Shares) ->
         found.append(entries.multicast(gpus))
     if shares:
         found += entries.unequal(shares, sized.layers)
+        found = [replace(entry, env=entry.env | _AS_NVIDIA_SMI) for entry in found]
     else:  # without this one, the others are not worth their time
         found[0] = replace(found[0], required=True)
-    if shares and not request.stated_shares:
-        found = [replace(entry, env=entry.env | _AS_NVIDIA_SMI) for entry in found]
 
     for layout in request.layouts:
         if layout not in map(entries.kind, found):

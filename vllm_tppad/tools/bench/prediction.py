@@ -19,16 +19,14 @@ from vllm_tppad.tools.timing.steps import Steps
 def steps_of(dry: Launcher, gpu: Gpu, entry: Entry, folder: Path, options: dict[str, Any]) -> Steps:
     """Built as `plan` builds it, with these options of the engine."""
     options = options | {"hf_overrides": entry.extra.get("hf_overrides")}
-    flags, split, env = [str(folder), *_flags(options)], entry.split, dict(entry.env)
-    if envs.SHARES in env:  # only rank 0 is built, and a step waits for the largest share
-        env[envs.SHARES] = ",".join(sorted(env[envs.SHARES].split(","), key=int, reverse=True))
+    flags, split = [str(folder), *_flags(options)], entry.split
 
     def build() -> Built:
         from vllm_tppad.tools.plan import measure
 
         return measure.builds(flags, gpu, [split])[0]
 
-    (built,) = isolated.run(dry, build, env)
+    (built,) = isolated.run(dry, build, entry.env)
     return Steps(built.work, split, gpu, fast_all_reduce=envs.ALL_REDUCE in entry.env)
 
 

@@ -107,7 +107,7 @@ class _Unlimited(Replay):
             self.answers[rank]["get_kv_cache_layer_configs"],
             list(self.plan.global_kv_cache_groups),
         )
-        return round(planned * _PLENTY / memory._in_planned_blocks(_PLENTY, slots, groups, config))
+        return round(planned * _PLENTY / memory.in_planned_blocks(_PLENTY, slots, groups, config))
 
 
 def _plan(config: VllmConfig, split: Split, ranks: Sequence[Rank]) -> Built:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from vllm_tppad.gpus import Gpu
-from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE
+from vllm_tppad.layout.layout import MULTICAST_ALL_REDUCE, STOCK_MULTICAST
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.timing import collectives, routing
 from vllm_tppad.tools.timing.work import Attention, Matrices, Work
@@ -162,7 +162,7 @@ class Steps:
         work, split, gpu = self.work, self.split, self.gpu
         size = step.tokens * work.token_bytes
         asked_for = self.fast_all_reduce and split.tp in MULTICAST_ALL_REDUCE
-        multicast = work.bfloat16 and (split.tp in (6, 8) or asked_for)
+        multicast = work.bfloat16 and (split.tp in STOCK_MULTICAST or asked_for)
         seconds = 2 * work.layers * collectives.all_reduce(gpu, split.tp, size, multicast)
         seconds += collectives.exchange(gpu, split.tp, 2 * step.requests * work.vocabulary)
         # By default every rank gathers every token. DeepEP sends a token once to each of its experts.
