@@ -19,7 +19,8 @@ from loading import write
 from vllm_tppad.cli import common
 from vllm_tppad.nogpu import engine
 from vllm_tppad.tools import machine, text
-from vllm_tppad.tools.bench import configs, padding, stock
+from vllm_tppad.tools.bench import configs, stock
+from vllm_tppad.tools.bench.zero_padded import padding
 
 _R1 = sizes.CHECKPOINTS["DeepSeek-R1 FP8"]
 _GLM_5 = configs.decoder("glm_moe_dsa", "GlmMoeDsa", 78, 6144, (64, 64, 64), 12288, 154880)

@@ -16,7 +16,8 @@ from vllm_tppad.cli import common
 from vllm_tppad.nogpu.dry import build
 from vllm_tppad.nogpu.launcher import Launcher
 from vllm_tppad.tools import machine
-from vllm_tppad.tools.bench import configs, padding, stock
+from vllm_tppad.tools.bench import configs, stock
+from vllm_tppad.tools.bench.zero_padded import padding
 
 DEFAULT_MODELS = ("Llama-3.1-70B", "Gemma-3-27B", "gpt-oss-120b", "Qwen3.5-27B", "Qwen3-235B-A22B")
 OPTIONS = {"kv_cache_memory_bytes": 32 << 30, "enforce_eager": True, "distributed_executor_backend": "mp"}

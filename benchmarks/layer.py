@@ -7,7 +7,7 @@ import argparse
 
 from harness import sizes
 
-from vllm_tppad.tools.bench import layer
+from vllm_tppad.tools.bench.one_layer import layer
 
 DENSE = [name for name, config in sizes.MODELS.items() if config["model_type"] == "llama"]
 

@@ -52,7 +52,7 @@ def profile(model: str | Path, overrides: Config | None = None) -> dict[str, Cal
 
 
 def profile_zero_padded(cpu: Launcher, model: models.ModelSource, tp: int) -> list[dict[str, Calls]]:
-    from vllm_tppad.tools.bench import padded_copy  # imports torch
+    from vllm_tppad.tools.bench.zero_padded import padded_copy  # imports torch
 
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as copy:
         checkpoint = Checkpoint(model, None, Path(source))

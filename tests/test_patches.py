@@ -182,7 +182,7 @@ def test_the_folders_stay_small():
         folder: len(list(folder.glob("*.py"))) for folder in {file.parent for file in PACKAGE.rglob("*.py")}
     }
     assert {folder: count for folder, count in counts.items() if count > 15} == {}
-    assert sum(len(file.read_text().splitlines()) for file in (PACKAGE / "cli").glob("*.py")) < 900
+    assert max(len(file.read_text().splitlines()) for file in (PACKAGE / "cli").glob("*.py")) < 300
 
 
 @pytest.mark.parametrize(

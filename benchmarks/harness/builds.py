@@ -35,6 +35,6 @@ def of_model(dry: Launcher, gpu: str, model: str, splits: list[Split]) -> dict[K
 
 
 def _build(flags: list[str], gpu: gpus.Gpu, splits: list[Split]) -> tuple[Built, ...]:
-    from vllm_tppad.tools.plan import measure
+    from vllm_tppad.tools.plan.building import measure
 
     return measure.builds(flags, gpu, splits)

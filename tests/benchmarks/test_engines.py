@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoints import files, tiny
 from vllm_tppad.nogpu import engine
 from vllm_tppad.patches import slicing
-from vllm_tppad.tools.bench import padded_copy
+from vllm_tppad.tools.bench.zero_padded import padded_copy
 
 
 @pytest.mark.slow

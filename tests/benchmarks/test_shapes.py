@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from vllm_tppad.layout import model
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.quantization import Quantization
-from vllm_tppad.tools.bench import configs, padding, shapes
-from vllm_tppad.tools.bench.layer import UNITS
+from vllm_tppad.tools.bench import configs
+from vllm_tppad.tools.bench.one_layer import shapes
+from vllm_tppad.tools.bench.one_layer.layer import UNITS
+from vllm_tppad.tools.bench.zero_padded import padding
 
 LLAMA_70B = sizes.MODELS["Llama-3.1-70B"]
 

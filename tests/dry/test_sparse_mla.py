@@ -140,5 +140,5 @@ def test_deepseek_v41_on_an_a100_pads_for_the_kernel_that_rotates(launcher):
     assert launcher("a100").run(rotate_v41_queries, 1, model, int) == [(24, True)]
     with pytest.raises(AssertionError, match="num_heads_q_padded=24"):
         launcher("a100").run(
-            rotate_v41_queries, 1, model, without("patches.models.deepseek_v41.inspect_layer")
+            rotate_v41_queries, 1, model, without("patches.models.deepseek_v41.ampere.inspect_layer")
         )

@@ -273,5 +273,5 @@ def test_it_finds_heads_that_an_a100_cannot_rotate(start, fails):
     command = tiny("deepseek_v41", num_attention_heads=64, hidden_size=5120), "-tp", 3, "--max-model-len", 256
     command += ("--language-model-only",)
     start(*command, on="a100")
-    remove = without("patches.models.deepseek_v41.inspect_layer")
+    remove = without("patches.models.deepseek_v41.ampere.inspect_layer")
     fails(1, "qnorm_rope_kv_rope_quant_insert.*24", *command, on="a100", prepare=remove)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.checkpoints import quantized, tiny
-from vllm_tppad.layout import kv_blocks
+from vllm_tppad.layout.kv_cache import kv_blocks
 from vllm_tppad.nogpu import engine
 
 SHARED = [(7 * i) % 200 + 3 for i in range(140)]

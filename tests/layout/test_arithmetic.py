@@ -9,10 +9,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from vllm_tppad.layout import kv_blocks
 from vllm_tppad.layout.columns import SLACK, Columns
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.kernels import nearest_tuned_width
+from vllm_tppad.layout.kv_cache import kv_blocks
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import Axis, ModelSizes
 from vllm_tppad.layout.quantization import PLAIN, PLAIN_EXPERTS, Format, Quantization

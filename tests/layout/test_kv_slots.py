@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_tppad.layout.heads import Heads
-from vllm_tppad.layout.kv_blocks import Kind, split_kinds
-from vllm_tppad.layout.kv_slots import RankCache, assign_slots, shared_layers, strip_widths
+from vllm_tppad.layout.kv_cache.kv_blocks import Kind, split_kinds
+from vllm_tppad.layout.kv_cache.kv_slots import RankCache, assign_slots, shared_layers, strip_widths
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 caches = st.builds(RankCache, st.fixed_dictionaries({"heads": st.integers(1, 5)})) | st.builds(

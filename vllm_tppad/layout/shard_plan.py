@@ -7,7 +7,7 @@ from typing import Literal
 
 from vllm_tppad.layout.columns import Columns
 from vllm_tppad.layout.heads import DcpHeads, Heads, HeadSpans
-from vllm_tppad.layout.kv_slots import RankCache
+from vllm_tppad.layout.kv_cache.kv_slots import RankCache
 from vllm_tppad.layout.layout import Layout, checksum
 from vllm_tppad.layout.model import HEADS, LAYERS, Axis
 from vllm_tppad.layout.quantization import PLAIN

@@ -25,16 +25,8 @@ def with_any_layout() -> list[Feature]:
     """Stock vLLM can go wrong in these although every size divides."""
     from vllm_tppad.patches.expert_parallel import backend, kernels, limits, mega_moe, spares, views
     from vllm_tppad.patches.kernels import all_reduce
-    from vllm_tppad.patches.models import (
-        deepseek_v32,
-        deepseek_v41,
-        engram,
-        engram_on_disk,
-        gemma3n,
-        gpt_oss,
-        kimi_k3,
-        llama4,
-    )
+    from vllm_tppad.patches.models import deepseek_v32, gemma3n, gpt_oss, kimi_k3, llama4
+    from vllm_tppad.patches.models.deepseek_v41 import ampere, engram, engram_on_disk
     from vllm_tppad.patches.weights import combined_scales, humming, marlin
 
     return [
@@ -48,7 +40,7 @@ def with_any_layout() -> list[Feature]:
         Feature("DeepEP's limits", limits.patches, limits.is_needed),
         Feature("the guard on DeepEP's tensor views", views.patches, limits.is_needed),
         Feature("sparse attention on SM120", deepseek_v32.patches, deepseek_v32.is_needed),
-        Feature("DeepSeek-V4.1's heads on an A100", deepseek_v41.patches, deepseek_v41.is_needed),
+        Feature("DeepSeek-V4.1's heads on an A100", ampere.patches, ampere.is_needed),
         Feature("Engram's hash heads", engram.patches, engram.is_needed),
         Feature("Engram's tables on disk", engram_on_disk.patches, engram_on_disk.is_needed),
         Feature("Gemma-3n's sparse GELU", gemma3n.patches, gemma3n.is_needed),
@@ -74,15 +66,8 @@ def with_uneven_layouts() -> list[Feature]:
         sparse_mla,
         transformers_backend,
     )
-    from vllm_tppad.patches.models import (
-        deepseek_v41_all_reduce,
-        dflash,
-        falcon_h1,
-        glm5next,
-        mimo_v2,
-        minimax_m2,
-        minimax_m3,
-    )
+    from vllm_tppad.patches.models import dflash, falcon_h1, glm5next, mimo_v2, minimax_m2, minimax_m3
+    from vllm_tppad.patches.models.deepseek_v41 import mhc
     from vllm_tppad.patches.weights import experts as expert_weights
     from vllm_tppad.patches.weights import linear as linear_weights
     from vllm_tppad.patches.weights import loader, lora
@@ -114,9 +99,7 @@ def with_uneven_layouts() -> list[Feature]:
         Feature("tuned tiles for experts", tuned_experts.patches, tuned_experts.is_needed),
         Feature("aligning Mamba's projection", aligned_rows.patches, aligned_rows.is_needed),
         Feature("DeepSeek-V4.1's prefill on Hopper", hopper_prefill.patches, hopper_prefill.is_needed),
-        Feature(
-            "DeepSeek-V4.1's all-reduce", deepseek_v41_all_reduce.patches, deepseek_v41_all_reduce.is_needed
-        ),
+        Feature("DeepSeek-V4.1's all-reduce", mhc.patches, mhc.is_needed),
         Feature("DFlash", dflash.patches, dflash.is_needed),
         Feature("Falcon-H1's multipliers", falcon_h1.patches, falcon_h1.is_needed),
         Feature("MiniMax-M2's norms", minimax_m2.patches, minimax_m2.is_needed),

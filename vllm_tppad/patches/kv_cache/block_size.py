@@ -16,7 +16,8 @@ from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from vllm_tppad.layout import families, kv_blocks
+from vllm_tppad.layout import families
+from vllm_tppad.layout.kv_cache import kv_blocks
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.model import HEADS, Kind
 from vllm_tppad.patches.config import sizes

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm_tppad.layout import kv_slots
+from vllm_tppad.layout.kv_cache import kv_slots
 from vllm_tppad.layout.model import HEADS
 from vllm_tppad.patches.config.metadata import layouts_of
 from vllm_tppad.patches.kv_cache import kernel_blocks

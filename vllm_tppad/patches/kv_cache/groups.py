@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm_tppad.layout import kv_blocks
+from vllm_tppad.layout.kv_cache import kv_blocks
 from vllm_tppad.patches.config.shares import shares_of
 from vllm_tppad.patches.kv_cache.specs import all_plain, apart_from_heads, holds_state
 

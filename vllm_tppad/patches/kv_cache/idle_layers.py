@@ -11,7 +11,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from vllm_tppad.layout import families, kv_slots
+from vllm_tppad.layout import families
+from vllm_tppad.layout.kv_cache import kv_slots
 from vllm_tppad.layout.shard_plan import LayerShards, ShardPlan
 from vllm_tppad.patches.config.metadata import draft_of
 from vllm_tppad.patches.kv_cache.specs import PLAIN_BACKENDS

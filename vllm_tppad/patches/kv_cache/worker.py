@@ -1,7 +1,7 @@
 """The workers' side of the KV cache. The engine wants every worker to report the same cache for a layer.
 
-So a worker reports the slots of `layout/kv_slots.py`. When the engine's plan comes back, it binds its own
-layers to them.
+So a worker reports the slots of `layout/kv_cache/kv_slots.py`. When the engine's plan comes back,
+it binds its own layers to them.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-from vllm_tppad.layout import kv_slots
-from vllm_tppad.layout.kv_slots import RankCache
+from vllm_tppad.layout.kv_cache import kv_slots
+from vllm_tppad.layout.kv_cache.kv_slots import RankCache
 from vllm_tppad.patches.kv_cache import kernel_blocks
 from vllm_tppad.patches.kv_cache.specs import NamedSpec, with_layers
 from vllm_tppad.patches.records import shards_of

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from vllm_tppad.layout.families import Axes, Q
-from vllm_tppad.layout.kv_slots import RankCache
+from vllm_tppad.layout.kv_cache.kv_slots import RankCache
 from vllm_tppad.layout.spans import Span
 from vllm_tppad.patches import slicing
 from vllm_tppad.patches.layers import norms

@@ -79,7 +79,7 @@ class Contest:
         arguments = self.checkpoint.folder, self.checkpoint.config, tp, self.padded_folder
 
         def write() -> Config:
-            from vllm_tppad.tools.bench import padded_copy  # imports torch
+            from vllm_tppad.tools.bench.zero_padded import padded_copy  # imports torch
 
             return padded_copy.write(*arguments)
 

@@ -22,7 +22,7 @@ def steps_of(dry: Launcher, gpu: Gpu, entry: Entry, folder: Path, options: dict[
     flags, split = [str(folder), *_flags(options)], entry.split
 
     def build() -> Built:
-        from vllm_tppad.tools.plan import measure
+        from vllm_tppad.tools.plan.building import measure
 
         return measure.builds(flags, gpu, [split])[0]
 

@@ -120,7 +120,7 @@ def all_checks(here: Machine) -> list[Check]:
             can_simulate=False,
         ),
         Check("masked-gemm", f"-m {__package__}.masked_gemm", 1, generations=(9,), can_simulate=False),
-        Check("layer", "-m vllm_tppad.tools.bench.layer", 1, can_simulate=False),
+        Check("layer", "-m vllm_tppad.tools.bench.one_layer.layer", 1, can_simulate=False),
         Check("bench", f"{bench} --layouts tppad,zero-padded,stock-tp,stock-pp", ranks),
         Check("bench-dcp", f"{bench} --layouts tppad,tppad-dcp --dcp {ranks}", ranks),
         Check("bench-shares", f"{bench} --layouts tppad-shares,stock-uneven-pp --shares {shares}", ranks),

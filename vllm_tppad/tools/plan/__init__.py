@@ -1,1 +1,1 @@
-"""Compare the ways to run a model on some GPUs. Only `measure.py` imports vLLM."""
+"""Compare the ways to run a model on some GPUs. Only `building/` imports vLLM."""

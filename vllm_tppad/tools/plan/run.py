@@ -62,6 +62,6 @@ class Question:
 def _measure(flags: list[str], gpu: Gpu, count: int, shares: Shares) -> Survey:
     """In a process that is not warmed up, and so imports no more of vLLM than a build needs."""
     gc.disable()
-    from vllm_tppad.tools.plan import measure
+    from vllm_tppad.tools.plan.building import measure
 
     return measure.survey(flags, gpu, count, shares)

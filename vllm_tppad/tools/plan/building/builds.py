@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_tppad.gpus import Gpu
-from vllm_tppad.tools.plan import dry_builds, on_disk
+from vllm_tppad.tools.plan import on_disk
+from vllm_tppad.tools.plan.building import dry_builds
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.plan.survey import Built

@@ -6,7 +6,8 @@ It needs only torch, and leaves out communication.
 from dataclasses import replace
 
 from vllm_tppad.layout.spans import partition
-from vllm_tppad.tools.bench import configs, shapes
+from vllm_tppad.tools.bench import configs
+from vllm_tppad.tools.bench.one_layer import shapes
 
 COUNTS = [3, 5, 6, 7]  # of GPUs to lay out for
 UNITS = (256, 128, 64, 32, 16, 8, 1)  # of MLP columns
@@ -19,7 +20,7 @@ def candidates(config: configs.Config, devices: int) -> dict[str, shapes.Shape]:
 
 
 def print_measured(config: configs.Config, counts: list[int], device: str, shrink: int) -> None:
-    from vllm_tppad.tools.bench.decoder_layer import STEPS, Timer
+    from vllm_tppad.tools.bench.one_layer.decoder_layer import STEPS, Timer
 
     timer = Timer(config, device, shrink)
     print(f"Measured on {timer.device_name}: milliseconds a layer, and in brackets that over tppad's.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm_tppad.errors import Refused
 from vllm_tppad.patches.config.metadata import model_type_of
 from vllm_tppad.patches.corrections import note
-from vllm_tppad.patches.models.engram import TABLE
+from vllm_tppad.patches.models.deepseek_v41.engram import TABLE
 from vllm_tppad.patching import Patches, override_attrs, wrap_instance_method
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from vllm_tppad.layout import model
 from vllm_tppad.layout.heads import Heads
 from vllm_tppad.layout.layout import Layout
 from vllm_tppad.layout.quantization import Quantization
-from vllm_tppad.tools.bench import padding, stock
+from vllm_tppad.tools.bench import stock
 from vllm_tppad.tools.bench.configs import Config
+from vllm_tppad.tools.bench.zero_padded import padding
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils import benchmark
 
 from vllm_tppad.tools.bench.configs import Config
-from vllm_tppad.tools.bench.shapes import Shape
+from vllm_tppad.tools.bench.one_layer.shapes import Shape
 
 # Requests, new tokens of each, and the tokens that those attend to.
 STEPS = {"prefill 2048": (1, 2048, 2048), "decode 1 x 2048": (1, 1, 2048), "decode 64 x 2048": (64, 1, 2048)}

@@ -8,8 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from vllm_tppad.tools import models
-from vllm_tppad.tools.bench import padding
 from vllm_tppad.tools.bench.configs import Config
+from vllm_tppad.tools.bench.zero_padded import padding
 
 # The names of the tensors that grow, what they grow with, and along which dimension.
 _AXES = (

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from vllm_tppad.layout import families
-from vllm_tppad.tools.plan.read_work import layer_of
+from vllm_tppad.tools.plan.building.read_work import layer_of
 from vllm_tppad.tools.plan.survey import Footprint
 
 

@@ -19,8 +19,9 @@ from vllm_tppad.patches.expert_parallel import backend
 from vllm_tppad.tools import serve_flags
 from vllm_tppad.tools.errors import Failure
 from vllm_tppad.tools.machine import MOST_GPUS
-from vllm_tppad.tools.plan import balance, dry_builds, on_disk, unequal
-from vllm_tppad.tools.plan.builds import Builds, as_built
+from vllm_tppad.tools.plan import on_disk, unequal
+from vllm_tppad.tools.plan.building import balance, dry_builds
+from vllm_tppad.tools.plan.building.builds import Builds, as_built
 from vllm_tppad.tools.plan.capacity import Capacity
 from vllm_tppad.tools.plan.splits import Split, candidates, with_deepep
 from vllm_tppad.tools.plan.survey import Built, Survey

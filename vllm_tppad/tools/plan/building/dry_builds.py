@@ -17,8 +17,9 @@ from vllm_tppad.nogpu.dry.executor import Replay
 from vllm_tppad.patches.kv_cache import memory
 from vllm_tppad.patching import override_attrs
 from vllm_tppad.tools import buffers, serve_flags
-from vllm_tppad.tools.plan import offloading, read_footprint, read_work
-from vllm_tppad.tools.plan.forks import forked
+from vllm_tppad.tools.plan import offloading
+from vllm_tppad.tools.plan.building import read_footprint, read_work
+from vllm_tppad.tools.plan.building.forks import forked
 from vllm_tppad.tools.plan.splits import Split
 from vllm_tppad.tools.plan.survey import Built, CacheGroup, Footprint, Stage
 

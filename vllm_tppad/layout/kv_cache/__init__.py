@@ -1,0 +1,1 @@
+"""How the caches of ranks with unequal heads share the engine's blocks."""

@@ -1,0 +1,1 @@
+"""Time one decoder layer at each layout's shapes, with torch alone."""

@@ -1,0 +1,1 @@
+"""The alternative to the plugin: a checkpoint that is padded with zeros."""
