@@ -275,7 +275,8 @@ def test_options_are_published_without_secrets(cpu):
         *("--model-loader-extra-config", '{"url": "https://a:secret@b", "api_key": 12345}'),
         *("--attention-backend", "FLASH_ATTN", "-cc", '{"cudagraph_mode": "FULL", "cache_dir": "/secret"}'),
     ]
-    (options,) = cpu.run(lambda: public.options(serve_flags.engine_options("model", flags, {})), 1)
+    model = tiny("qwen3")
+    (options,) = cpu.run(lambda: public.options(serve_flags.engine_options(model, flags, {})), 1)
     assert "secret" not in json.dumps(options) and "12345" not in json.dumps(options)
     assert options["decode_context_parallel_size"] == 2 and options["attention_backend"] == "FLASH_ATTN"
     assert options["compilation_config"]["cudagraph_mode"] == "FULL"

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from tests.checkpoints import assistant, eagle, lora, merged, tiny, with_mtp
+from tests.checkpoints import assistant, eagle, lora, merged, quantized, tiny, with_mtp
 from tests.engine.test_drafts import BY_CHANCE
 from tests.engine.test_lora import adapted
+from tests.engine.test_quantized import SMALL
 from vllm_tppad.envs import SHARES
 from vllm_tppad.errors import LayoutMismatch
 from vllm_tppad.nogpu import engine
@@ -48,6 +49,14 @@ def test_at_an_even_tp_the_ranks_hold_their_shares(exact_with):
 @pytest.mark.exhaustive_after(2)
 def test_families(exact_with, shares, family, on, sizes):
     exact_with(shares, tiny(family, **sizes), on, max_tokens=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "on"), [("awq", "sim-3090"), ("fp8_block", "cpu")])
+@exhaustive
+def test_experts_that_are_cut_inside_a_block(exact_with, format, on):
+    model = quantized(tiny("qwen3_moe", **SMALL, moe_intermediate_size=384), format)
+    exact_with("1,4,1", model, on, max_tokens=2)
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ STEPPED = [replace(PLAIN_EXPERTS, step=16), Format(1, 1, 128, step=16), replace(
 formats |= st.sampled_from(STEPPED)
 widths = st.integers(1, 1000).map(lambda n: 32 * n) | st.integers(1, 5000)
 columns = st.builds(Columns, widths, formats, st.booleans())
+narrow_experts = st.builds(Columns, st.integers(1, 8).map(lambda n: 128 * n), st.just(FP8), st.just(True))
+columns |= narrow_experts  # which are cut inside a block
 
 
 @st.composite

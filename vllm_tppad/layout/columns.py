@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_tppad.layout.quantization import PLAIN, SMALLEST_REFINED_BLOCK, Format
 from vllm_tppad.layout.shares import Shares
@@ -67,7 +67,9 @@ class Columns:
 
     def spans(self, ranks: int, rotation_index: int) -> list[Span]:
         """Each rank's span in one of the layers that have these columns."""
-        return partition(self.total, _unit(self, ranks), ranks, self.shares, rotation_index)
+        unit = _unit(self, ranks)
+        spans = partition(self.total, unit, ranks, self.shares, rotation_index)
+        return _on_own_blocks(spans, self.format.block) if unit % self.format.block else spans
 
     def slower_kernel(self, ranks: int) -> str | None:
         """The kernel that the layer falls back to because its pieces are smaller than a block."""
@@ -81,3 +83,16 @@ class Columns:
 
 
 _unit = functools.cache(Columns.unit)
+
+
+def _on_own_blocks(spans: list[Span], block: int) -> list[Span]:
+    """vLLM gives a rank the largest part of the block that divides its width, and it must start on one.
+
+    So the same widths are laid along the axis with the largest such parts first.
+    """
+    moved, start = list(spans), 0
+    for rank in sorted(range(len(spans)), key=lambda rank: -math.gcd(block, spans[rank].padded_size)):
+        if spans[rank].real_size:
+            moved[rank] = replace(spans[rank], start=start)
+            start = moved[rank].stop
+    return moved
