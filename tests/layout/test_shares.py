@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.layout.test_arithmetic import quick
@@ -19,15 +19,16 @@ any_shares = st.lists(st.integers(1, 100), min_size=2, max_size=9).map(tuple)
 
 @quick
 @given(st.integers(1, 300), any_shares, st.integers(1, 100))
+@example(124, (1, 1, 1, 51, 57), 100)
 def test_a_rank_is_within_a_unit_of_its_share_in_each_layer_and_never_drifts(units, shares, layers):
     quotas = [Fraction(units * share, sum(shares)) for share in shares]
     by_layer = [dealing.by_layer(units, shares)[index] for index in range(layers)]
     for counts in by_layer:
         assert sum(counts) == units
         assert all(abs(count - quota) < 1 for count, quota in zip(counts, quotas, strict=True))
-    # Capacity is lost only to a rank that is over its share: by at most its share of a unit for each rank.
+    # However many layers: a unit, and what would fill this rank as much as a unit fills the smallest.
     for own, quota in zip(zip(*by_layer, strict=True), quotas, strict=True):
-        assert -2 <= sum(own) - layers * quota <= 1 + len(shares) * quota / units
+        assert abs(sum(own) - layers * quota) <= 1 + quota / min(quotas)
 
 
 @quick
