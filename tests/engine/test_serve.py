@@ -53,7 +53,8 @@ def completion(log, port, prompt, *servers):
 
 @pytest.mark.slow
 def test_smollm2_with_default_flags_on_two_simulated_gpus(one_rank, tmp_path):
-    prompt, port, log = "The capital of France is", free_port(), tmp_path / "log"
+    """That is bfloat16, so the answer must have no near tie for rounding to break."""
+    prompt, port, log = "one, two, three, four, five,", free_port(), tmp_path / "log"
     with serving(log, SMOL, "-tp", 2, "--host", "127.0.0.1", "--port", port, platform="sim-h100") as server:
         answer = completion(log, port, prompt, server)
     assert answer["text"] == one_rank(SMOL, prompts=[prompt]).texts[0]
