@@ -196,24 +196,26 @@ def test_low_precision_matches_within_its_rounding_noise(command):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
-    ("shift", "part", "flags"),
+    ("shift", "layer", "part", "flags"),
     [
-        (shift_columns, "mlp", []),
-        (shift_columns, "mlp", ["--dtype", "bfloat16"]),
-        (shift_heads, "self_attn", ["--dtype", "bfloat16", "--against-tp", 2]),
-        (shift_heads, "self_attn", ["-dp", 2]),
-        (shift_columns, "mlp", ["-pp", 2]),
+        (shift_columns, 2, "mlp", []),
+        (shift_columns, 1, "mlp", ["--dtype", "bfloat16"]),  # in the last layer, it is at the tolerance
+        (shift_heads, 2, "self_attn", ["--dtype", "bfloat16", "--against-tp", 2]),
+        (shift_heads, 2, "self_attn", ["-dp", 2]),
+        (shift_columns, 2, "mlp", ["-pp", 2]),
     ],
 )
 @pytest.mark.exhaustive_after(1)
-def test_a_span_shifted_by_one_unit_is_traced_to_its_layer(command, before_each_engine, shift, part, flags):
-    before_each_engine(partial(shift, 2))
+def test_a_span_shifted_by_one_unit_is_traced_to_its_layer(
+    command, before_each_engine, shift, layer, part, flags
+):
+    before_each_engine(partial(shift, layer))
     model = tiny("qwen3_moe" if "-dp" in flags else "llama", num_hidden_layers=6 if "-pp" in flags else 3)
     ran = command("verify", model, "-tp", 3, "--json", "--hf-token", "hf_secret", *flags)
     result = json.loads(ran.out)
     assert ran.code == 1 and "Mismatch" in ran.error and result["matches"] is False
-    assert result["first_difference"]["layer"] == "model.layers.2"
-    assert result["first_difference"]["part"] == f"model.layers.2.{part}"
+    assert result["first_difference"]["layer"] == f"model.layers.{layer}"
+    assert result["first_difference"]["part"] == f"model.layers.{layer}.{part}"
     assert "hf_secret" not in ran.out and "Infinity" not in ran.out
     assert result["machine"]["gpus"] == [] and "vllm" in result["machine"]["versions"]
 

@@ -64,6 +64,7 @@ def test_experts_that_are_cut_finer_for_speed(exact, gpu, format, block, width):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_weights(exact):
     prompts = ["The capital of France is"]
     whole, _ = exact("ibm-granite/granite-3.1-1b-a400m-instruct", 3, prompts=prompts, max_tokens=4)

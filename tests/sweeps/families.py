@@ -47,6 +47,8 @@ def rank_count(tp):
 
 
 def takes_shares(options):
+    if "splits" in options:
+        return any(takes_shares(own) for _, own in options["splits"])
     return not options.get("enable_expert_parallel")
 
 
@@ -65,7 +67,7 @@ def difference(launcher, model, tp=3, **options):
 def in_lockstep(launcher, model, splits, allowed=TOLERANCE, **options):
     """The largest over several splits, each a rank count and its options."""
     one = Lockstep(launcher, model, **options)
-    splits = [(tp, own) for tp, own in splits if not envs.shares() or takes_shares(own)] or [(0, {})]
+    splits = [(tp, own) for tp, own in splits if not envs.shares() or takes_shares(own)]
     return max(one.difference(rank_count(tp), **own) for tp, own in splits), allowed
 
 
