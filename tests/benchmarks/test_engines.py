@@ -5,10 +5,12 @@ from pathlib import Path
 import loading
 import per_token
 import pytest
+import shares
 
 from tests.checkpoints import files, tiny
 from vllm_tppad.nogpu import engine
 from vllm_tppad.patches import slicing
+from vllm_tppad.tools.bench import configs
 from vllm_tppad.tools.bench.zero_padded import padded_copy
 
 
@@ -51,3 +53,11 @@ def test_loading_copies_no_whole_tensor(cpu):
         return loading.load("largest_copy", model)
 
     assert max(cpu.run(loading.load, 3, "largest_copy", model)) < smallest <= min(cpu.run(copying, 3))
+
+
+@pytest.mark.slow
+def test_shares_fill_the_cache_of_layers_whose_widest_rank_varies(dry):
+    """At 3,2 every fifth layer is dealt otherwise, and Gemma-4's sliding layers are in five groups."""
+    with configs.saved(shares.MODELS["Gemma-4-26B-A4B"]) as folder:
+        *_, kv_tokens = shares.measure(dry, str(folder), "3,2")
+    assert float(kv_tokens.removesuffix("%")) > 99

@@ -13,9 +13,8 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
 def assert_pieces_add_up(dry, folder, tp, **options):
-    (whole,) = pieces.on_every_rank(
-        dry, folder, 1, pieces.output, **{**options, "enable_expert_parallel": False}
-    )
+    unsplit = options | {"enable_expert_parallel": False, "env": None}
+    (whole,) = pieces.on_every_rank(dry, folder, 1, pieces.output, **unsplit)
     ranks = pieces.on_every_rank(dry, folder, tp, pieces.output, **options)
     assert sum("mlp" in name or "ffn" in name or "moe" in name for name in whole) >= 2
     assert sum("attn" in name for name in whole) >= 2
@@ -57,6 +56,22 @@ def test_sparse_latent_attention(dry, family):
 @pytest.mark.parametrize("family", ["kimi_k3_vl", "kimi_k25"])
 def test_kimi(dry, family):
     assert_pieces_add_up(dry, tiny(family), 3)
+
+
+@pytest.mark.slow
+def test_kimis_fused_decode_gets_the_weights_of_the_rank_that_takes_it(dry):
+    """Only some head counts have that kernel, which reads copies of two weights. Here the second rank's."""
+
+    def copies_differ_by(layer):
+        if getattr(layer, "decode_conv1d_weight", None) is None:
+            return None
+        convolution = layer.decode_conv1d_weight.mT.flatten(0, 1) - layer.conv1d.weight.squeeze(1)
+        return convolution.abs().max() + (layer.decode_norm_weight - layer.o_norm.weight).abs().max()
+
+    model, options = tiny("kimi_k3"), BF16 | {"env": {"VLLM_TPPAD_SHARES": "1,3"}}
+    few, twelve = pieces.on_every_rank(dry, model, 2, copies_differ_by, **options)
+    assert not few and list(twelve.values()) == [0, 0]
+    assert_pieces_add_up(dry, model, 2, **options)
 
 
 @pytest.mark.slow

@@ -78,8 +78,8 @@ def crowded(launcher):
     def whole(model):
         return launcher("cpu").run(twice, 1, model, 1, {"num_gpu_blocks_override": 100})[0][0]
 
-    def check(model, env=None, on="cpu", prepare=int, **options):
-        results, ranks = launcher(on).run(twice, 1, model, 3, options, prepare, env=env)[0]
+    def check(model, env=None, on="cpu", prepare=int, tp=3, **options):
+        results, ranks = launcher(on).run(twice, 1, model, tp, options, prepare, env=env)[0]
         assert max(map(engine.difference, whole(model), results)) < 1e-4
         return ranks
 
@@ -149,6 +149,13 @@ def test_unequal_shares_under_pressure(crowded, family, sizes, layout):
     assert {rank.layout for rank in crowded(tiny(family, **sizes), env, num_gpu_blocks_override=40)} == {
         layout or "BLHNC"
     }
+
+
+@pytest.mark.slow
+def test_shares_that_leave_a_rank_idle_in_only_one_layer(crowded):
+    model = tiny("qwen3_5", **THREE_TURNS, num_hidden_layers=8)
+    ranks = crowded(model, {"VLLM_TPPAD_SHARES": "5,3"}, tp=2, num_gpu_blocks_override=40)
+    assert [rank.shared for rank in ranks] == [0, 1]
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ class HeadModuleSpec:
     unrepeatable_if: Names = ()
     linears: Mapping[str, tuple[Axes, ...]] = field(default_factory=dict)  # if not along the query heads
     parameters: Mapping[str, Axes] = field(default_factory=lambda: {"sinks": (Q,)})  # with own loaders
+    replicated: Names = ()  # parameters whose own loaders take the whole tensor
     norms: Mapping[str, str] = field(default_factory=dict)  # RMS norms across heads
     state: Mapping[str, str] = field(default_factory=dict)  # attributes that size a recurrent state
     slopes: str | None = None  # the function of the class's module that gives ALiBi slopes
@@ -140,6 +141,7 @@ KDA = HeadModuleSpec(
     stock_repeats="none",
     linears={"in_proj_qkvgfab": ((Q, Q, Q, Q, None, Q),), "conv1d": ((Q, Q, Q),)},
     parameters={"A_log": (Q,), "dt_bias": (Q,), "conv1d.weight": (Q, Q, Q)},
+    replicated=("o_norm.weight",),  # it has a loader on a rank whose heads suit the fused decode
     state={"num_heads": Q, "projection_size": Q},
 )
 GLM_KDA = replace(

@@ -4,7 +4,8 @@ Layers of one kind can take each other's place. So each rank sorts its caches of
 slot n is as wide as the widest n-th cache of any rank. The slots bear the layers' names, in order.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -16,6 +17,7 @@ class RankCache:
     sizes: Mapping[str, int]  # the layer's attributes that size it
     idle: bool = False
     shared: bool = False  # an idle layer that reads another layer's cache, and so has none
+    total_heads: int = 0  # the layer's, before it was split
 
     @property
     def width(self) -> tuple[int, ...]:
@@ -56,6 +58,15 @@ def assign_slots(
 
 def widest(caches: Iterable[RankCache]) -> RankCache:
     return max(caches, key=lambda cache: cache.width)
+
+
+def widest_alike(caches: Mapping[str, Sequence[RankCache]]) -> dict[str, RankCache]:
+    """For each layer, the widest cache of any layer with as many heads. With shares, a layer's own varies."""
+    keys = {name: (by_rank[0].total_heads, *by_rank[0].sizes) for name, by_rank in caches.items()}
+    alike: dict[Hashable, list[RankCache]] = defaultdict(list)
+    for name, key in keys.items():
+        alike[key] += caches[name]
+    return {name: widest(alike[key]) for name, key in keys.items()}
 
 
 def _needing_slots(caches: Mapping[str, RankCache]) -> list[str]:

@@ -30,12 +30,13 @@ def share_caches(model: nn.Module, plan: ShardPlan) -> None:
     by_kind: dict[Hashable, dict[nn.Module, LayerShards]] = defaultdict(dict)
     for module in modules:
         layer, shards = module.attn, shards_of(module.attn)
-        if shards and any(cache.idle for cache in shards.caches or ()) and _can_share(module):
-            by_kind[layer.attn_backend, layer.head_size, layer.sliding_window, layer.kv_cache_dtype][
-                layer
-            ] = shards
+        if shards and shards.caches and _can_share(module):
+            shape = shards.caches[0].total_heads, layer.head_size, layer.sliding_window
+            by_kind[layer.attn_backend, layer.kv_cache_dtype, shape][layer] = shards
     for layers in by_kind.values():
-        _share(layers, plan)
+        # With shares, only some layers of a kind may have an idle rank.
+        if any(cache.idle for shards in layers.values() for cache in shards.caches or ()):
+            _share(layers, plan)
 
 
 def _share(layers: dict[nn.Module, LayerShards], plan: ShardPlan) -> None:

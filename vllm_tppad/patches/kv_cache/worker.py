@@ -73,7 +73,7 @@ def report_slots(original: Callable[..., LayerConfigs], self: Worker) -> LayerCo
             name: replace(each, spec=kernel_blocks.on_any_rank(each.spec)) for name, each in configs.items()
         }
 
-    at_widest = configs_if({name: kv_slots.widest(by_rank) for name, by_rank in caches.items()})
+    at_widest = configs_if(kv_slots.widest_alike(caches))
     kinds = _interchangeable({name: at_widest[name] for name in caches})
     assignment = kv_slots.assign_slots(kinds, caches, get_tensor_model_parallel_rank())
     layer_by_slot = {

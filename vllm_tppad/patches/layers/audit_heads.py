@@ -37,7 +37,7 @@ def audit_parameters(context: BuildContext, module: HeadModule, built: nn.Module
         owner = built.get_submodule(parent_of(name))
         if axes := module.spec.parameters.get(name):
             _slice_before_loading(parameter, _spans(module, axes, owner, parameter), len(module.by_rank))
-        elif not _is_accounted_for(module, owner, parameter):
+        elif name not in module.spec.replicated and not _is_accounted_for(module, owner, parameter):
             raise context.refusal(f"It is not known how {prefix}.{name} follows the heads")
     for name, norm in replacements.items():
         setattr(built, name, norm)
@@ -66,7 +66,8 @@ def record_kv_heads(context: BuildContext, module: HeadModule, layer: nn.Module,
     shards = record(context.plan, layer, name)
     shards.kv_heads = [spans.kv for spans in module.by_rank]
     shards.caches = [
-        RankCache({"num_kv_heads": span.padded_size}, idle=span.real_size == 0) for span in shards.kv_heads
+        RankCache({"num_kv_heads": span.padded_size}, idle=span.real_size == 0, total_heads=span.total)
+        for span in shards.kv_heads
     ]
 
 
@@ -78,7 +79,7 @@ def _recurrent_states(module: HeadModule, built: nn.Module) -> list[RankCache]:
         for name, axis in module.spec.state.items():
             per_head = Fraction(getattr(built, name), module.span(axis).padded_size)
             sizes[name] = int(per_head * spans.along(axis).padded_size)
-        states.append(RankCache(sizes))
+        states.append(RankCache(sizes, total_heads=spans.query.total))
     return states
 
 
