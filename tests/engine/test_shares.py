@@ -60,6 +60,14 @@ def test_experts_that_are_cut_inside_a_block(exact_with, format, on):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("family", "shares"), [("qwen3_moe", "1,3"), ("nemotron_h", "4,2,1,1")])
+def test_modelopts_scales_are_not_taken_for_gate_and_up_in_one(exact_with, family, shares):
+    """vLLM guesses that from their rows, for a rank with half an even share or, with no gate, a whole one."""
+    model = tiny(family, moe_intermediate_size=1024)
+    exact_with(shares, quantized(model, "modelopt_nvfp4"), max_tokens=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -1,11 +1,16 @@
-"""ModelOpt's Llama 4 checkpoints keep the block scales of an expert's gate and up in one tensor."""
+"""ModelOpt's Llama 4 checkpoints keep the block scales of an expert's gate and up in one tensor.
+
+vLLM takes a tensor for such a one if it has TP times the rows of the rank's parameter.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from vllm_tppad.patches.config.metadata import model_type_of
+from vllm_tppad.patches.config.shares import shares_of
 from vllm_tppad.patches.corrections import note
 from vllm_tppad.patches.records import expert_columns
 from vllm_tppad.patching import Patches
@@ -18,11 +23,14 @@ if TYPE_CHECKING:
 EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
 
 patches = Patches()
+_shard_id: ContextVar[str] = ContextVar("shard_id")  # of the scales that are being loaded
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
-    is_modelopt = (vllm_config.model_config.quantization or "").startswith("modelopt")
-    return is_modelopt and model_type_of(vllm_config).startswith("llama4")
+    method = vllm_config.model_config.quantization or ""
+    if method and shares_of(vllm_config.parallel_config):
+        return True
+    return method.startswith("modelopt") and model_type_of(vllm_config).startswith("llama4")
 
 
 @patches.wrap(f"{EXPERTS}.weight_loader", "param", "loaded_weight", "weight_name", "shard_id", "expert_id")
@@ -40,12 +48,32 @@ def load_gate_then_up(
 
     Remove when it splits the tensor into gate and up first.
     """
+
+    def load(tensor: Tensor, shard_id: str) -> bool | None:
+        _shard_id.set(shard_id)
+        return original(self, param, tensor, weight_name, shard_id, *args, **kwargs)
+
     if not (weight_name.endswith("w13_weight_scale") and _holds_both(self, loaded_weight)):
-        return original(self, param, loaded_weight, weight_name, shard_id, *args, **kwargs)
+        return load(loaded_weight, shard_id)
     note("Each rank gets its own columns of the experts' combined gate and up scales.")
     gate, up = loaded_weight.chunk(2, dim=-2)
-    original(self, param, gate, weight_name, "w1", *args, **kwargs)
-    return original(self, param, up, weight_name, "w3", *args, **kwargs)
+    load(gate, "w1")
+    return load(up, "w3")
+
+
+@patches.wrap(f"{EXPERTS}._load_combined_w13_weight_scale", "shard_dim", "loaded_weight", "param", "tp_rank")
+def load_one_projection(
+    original: Callable[..., None],
+    self: RoutedExperts,
+    shard_dim: int,
+    loaded_weight: Tensor,
+    param: Tensor,
+    tp_rank: int,
+) -> None:
+    """With shares, one projection's scales can have that many rows too. Remove when the other patch goes."""
+    if expert_columns(self.moe_config) is None:
+        return original(self, shard_dim, loaded_weight, param, tp_rank)
+    self._load_model_weight_or_group_weight_scale(shard_dim, param, _shard_id.get(), loaded_weight, tp_rank)
 
 
 def _holds_both(layer: RoutedExperts, scales: Tensor) -> bool:
